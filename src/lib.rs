@@ -1,0 +1,4 @@
+//! A hypervisor-side virtual PMU.
+
+#[cfg(feature = "cli")]
+pub mod cli;

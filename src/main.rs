@@ -1,0 +1,3 @@
+//! The `vpmu` command.
+
+fn main() {}
