@@ -1,4 +1,11 @@
-//! A hypervisor-side virtual PMU.
+//! A hypervisor-side virtual PMU, against which unmodified guest kernel drivers run.
+//!
+//! - [`device`] has the register models. They need no hypervisor, clock or I/O.
+//! - [`profile`] describes the hardware that a device presents.
+//! - [`source`] has what supplies a device with counts.
 
 #[cfg(feature = "cli")]
 pub mod cli;
+pub mod device;
+pub mod profile;
+pub mod source;

@@ -1,0 +1,53 @@
+//! A guest's access to a device, and how it ends.
+
+/// What the guest addressed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Register {
+    /// An x86 model-specific register.
+    Msr(u32),
+    /// An x86 counter, by its `RDPMC` index.
+    Rdpmc(u32),
+}
+
+/// An architectural exception, which the back end raises in the guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Exception {
+    /// x86's #GP(0).
+    GeneralProtection,
+}
+
+/// How an access ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Outcome<T> {
+    /// The register is not this device's: carry on as if there were no PMU.
+    NotOurs,
+    /// The access took place.
+    Done(T),
+    /// The access had no effect and raises this exception.
+    Raise(Exception),
+}
+
+impl<T> Outcome<T> {
+    /// Converts the result of an access that took place.
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Outcome<U> {
+        match self {
+            Self::NotOurs => Outcome::NotOurs,
+            Self::Done(value) => Outcome::Done(convert(value)),
+            Self::Raise(exception) => Outcome::Raise(exception),
+        }
+    }
+}
+
+/// A finished access, as an [`Observer`](super::Observer) sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Access {
+    /// What the guest addressed.
+    pub register: Register,
+    /// The value that the guest wrote, or `None` for a read.
+    pub written: Option<u64>,
+    /// How it ended, with the value that the guest read or wrote.
+    pub outcome: Outcome<u64>,
+}

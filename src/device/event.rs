@@ -1,0 +1,142 @@
+//! What can be counted, and the interface to whatever counts it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumCount, VariantArray};
+
+/// Something that a processor does, named as `perf` names it.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumCount,
+    VariantArray,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Event {
+    /// Clock cycles while not halted.
+    Cycles,
+    /// Retired instructions.
+    Instructions,
+    /// Retired branch instructions, taken or not.
+    Branches,
+    /// Retired branches that were mispredicted.
+    BranchMisses,
+    /// Requests to the cache level that the vendor's generic event describes.
+    CacheReferences,
+    /// Those of [`Event::CacheReferences`] that missed.
+    CacheMisses,
+    /// Cycles in which the front end supplied nothing.
+    StalledCyclesFrontend,
+}
+
+/// How far a count can be trusted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Provenance {
+    /// Every occurrence in the guest's execution is counted.
+    Exact,
+    /// The host's hardware counted it.
+    Measured,
+    /// It comes from a stated model.
+    Modelled,
+    /// Nothing supplies it, and its counter stays still.
+    Unavailable,
+}
+
+bitflags::bitflags! {
+    /// The execution modes that a counter's privilege filter lets through.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct Modes: u8 {
+        /// The guest's own programs.
+        const USER = 1 << 0;
+        /// The guest's own kernel.
+        const KERNEL = 1 << 1;
+        /// Programs in a virtual machine that the guest runs.
+        const NESTED_USER = 1 << 2;
+        /// The kernel of a virtual machine that the guest runs.
+        const NESTED_KERNEL = 1 << 3;
+        /// Arm's EL2.
+        const HYPERVISOR = 1 << 4;
+    }
+}
+
+impl Modes {
+    /// How many single modes there are.
+    pub const COUNT: usize = Self::all().bits().count_ones() as usize;
+
+    /// The position of each mode in the set, below [`Modes::COUNT`].
+    pub fn indices(self) -> impl Iterator<Item = usize> {
+        (0..Self::COUNT).filter(move |index| self.bits() & (1 << index) != 0)
+    }
+}
+
+/// An event, counted in some modes only.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Selection {
+    /// What is counted.
+    pub event: Event,
+    /// Where it is counted.
+    pub modes: Modes,
+}
+
+/// Where a device's counts come from.
+pub trait Source {
+    /// How this source obtains `event`. The answer never changes.
+    fn provenance(&self, event: Event) -> Provenance;
+
+    /// A running total that never decreases. Its origin is arbitrary, and it need only advance
+    /// while a [`Demand`](super::Demand) names the same selection.
+    fn total(&mut self, selection: Selection) -> u64;
+}
+
+/// A vendor's event codes and what they mean. In a profile: `0xc0 = "instructions"`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct EventMap(BTreeMap<Code, Event>);
+
+impl EventMap {
+    /// The event that the guest means by `code`.
+    pub fn get(&self, code: u64) -> Option<Event> {
+        self.0.get(&Code(code)).copied()
+    }
+
+    /// Each code with its event, in the order of the codes.
+    pub fn iter(&self) -> impl Iterator<Item = (u64, Event)> {
+        self.0.iter().map(|(code, event)| (code.0, *event))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+struct Code(u64);
+
+impl TryFrom<String> for Code {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.to_ascii_lowercase()
+            .strip_prefix("0x")
+            .and_then(|digits| u64::from_str_radix(digits, 16).ok())
+            .map(Self)
+            .ok_or_else(|| format!("{text:?} is not a hexadecimal event code such as 0xc0"))
+    }
+}
+
+impl From<Code> for String {
+    fn from(code: Code) -> Self {
+        format!("{:#x}", code.0)
+    }
+}

@@ -1,0 +1,22 @@
+//! Register models of performance-monitoring hardware.
+//!
+//! Nothing here ticks. A device reads totals from a [`Source`] when the guest touches it, and
+//! states its [`Demand`]s: what must be counted, and at which total it wants to be polled. A back
+//! end decodes the guest's traps, meets those demands and delivers the interrupts.
+
+#![forbid(unsafe_code)]
+
+mod access;
+mod counter;
+mod event;
+mod report;
+mod seam;
+#[cfg(test)]
+pub(crate) mod testing;
+pub mod x86;
+
+pub use access::{Access, Exception, Outcome, Register};
+pub use counter::{Counter, Demand, Tap};
+pub use event::{Event, EventMap, Modes, Provenance, Selection, Source};
+pub use report::{EventUse, Interrupts, Report, Tally};
+pub use seam::{Observer, Perturbation, Seams};

@@ -1,0 +1,107 @@
+//! The device's own account of a run: which events the guest used, and its interrupts.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use serde::{Deserialize, Serialize};
+use strum::{EnumCount, VariantArray};
+
+use super::{Event, Provenance, Source};
+
+/// How many unknown event codes a report names. A guest cannot make it longer.
+const UNKNOWN_CODES: usize = 32;
+
+/// What a machine's devices did.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    /// The events on which the guest started a counter.
+    pub events: Vec<EventUse>,
+    /// The interrupts of all vCPUs.
+    pub interrupts: Interrupts,
+}
+
+/// An event that the guest used.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EventUse {
+    /// An [`Event`]'s name, or a code that the profile lacks in `perf`'s raw form, such as `rc4`.
+    pub name: String,
+    /// Where its counts came from.
+    pub provenance: Provenance,
+}
+
+/// Interrupt totals.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Interrupts {
+    /// Those that a device asked for.
+    pub raised: u64,
+    /// Those that the back end sent on to the guest, which may have masked the others.
+    pub delivered: u64,
+}
+
+/// Collects a [`Report`] from all vCPUs of a machine, in fixed space.
+#[derive(Debug, Default)]
+pub struct Tally {
+    events: [OnceLock<Provenance>; Event::COUNT],
+    unknown_codes: [OnceLock<u64>; UNKNOWN_CODES],
+    raised: AtomicU64,
+    delivered: AtomicU64,
+}
+
+impl Tally {
+    /// Notes that the guest started a counter on `code`, which the profile maps to `event`.
+    /// Returns the event if `source` can supply it.
+    pub(crate) fn admit(
+        &self,
+        code: u64,
+        event: Option<Event>,
+        source: &dyn Source,
+    ) -> Option<Event> {
+        let Some(event) = event else {
+            let _ = self
+                .unknown_codes
+                .iter()
+                .any(|slot| *slot.get_or_init(|| code) == code);
+            return None;
+        };
+        let provenance = source.provenance(event);
+        self.events[event as usize].get_or_init(|| provenance);
+        (provenance != Provenance::Unavailable).then_some(event)
+    }
+
+    pub(crate) fn interrupt_raised(&self) {
+        self.raised.fetch_add(1, Relaxed);
+    }
+
+    /// Notes that the back end sent an interrupt on to the guest.
+    pub fn interrupt_delivered(&self) {
+        self.delivered.fetch_add(1, Relaxed);
+    }
+
+    /// The account so far.
+    pub fn report(&self) -> Report {
+        let known = Event::VARIANTS
+            .iter()
+            .zip(&self.events)
+            .filter_map(|(event, used)| {
+                Some(EventUse {
+                    name: event.to_string(),
+                    provenance: *used.get()?,
+                })
+            });
+        let unknown = self
+            .unknown_codes
+            .iter()
+            .filter_map(OnceLock::get)
+            .map(|code| EventUse {
+                name: format!("r{code:x}"),
+                provenance: Provenance::Unavailable,
+            });
+        Report {
+            events: known.chain(unknown).collect(),
+            interrupts: Interrupts {
+                raised: self.raised.load(Relaxed),
+                delivered: self.delivered.load(Relaxed),
+            },
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! Where counts come from: implementations of [`Source`](crate::device::Source).
+
+pub mod tcg;
