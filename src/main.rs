@@ -1,3 +1,5 @@
 //! The `vpmu` command.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    vpmu::cli::main()
+}

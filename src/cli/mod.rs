@@ -1,1 +1,114 @@
-//! The command line.
+//! The command line. `docs/cli.md` is its manual.
+
+mod backend;
+mod cache;
+mod console;
+mod debian;
+mod image;
+mod info;
+mod options;
+mod outbox;
+mod run;
+mod scratch;
+mod session;
+mod transport;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand};
+
+use crate::profile::Arch;
+
+/// The exit status when the guest kernel oopsed or panicked.
+const GUEST_CRASHED: u8 = 123;
+/// The exit status when time ran out.
+const TIMED_OUT: u8 = 124;
+/// The exit status when `vpmu` could not do the job. `git bisect run` reads it as "skip".
+const FAILED: u8 = 125;
+
+/// Run stock Linux and perf on a virtual PMU.
+#[derive(Parser)]
+#[command(name = "vpmu", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Boot a guest and run COMMAND in it, or else a shell.
+    Run(options::RunOptions),
+    /// Download what `run` would need with the same options, and say where it is.
+    Fetch(info::Fetch),
+    /// List the built-in profiles, or a profile's events.
+    List(info::List),
+    /// Print what to add to your own QEMU command line.
+    QemuArgs(options::PmuOptions),
+    /// Say what this host can do, and how to get what it lacks.
+    Doctor,
+}
+
+/// Runs the `vpmu` command with this process's arguments.
+pub fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            // Clap's own status, 2, could be the guest command's.
+            return ExitCode::from(if error.use_stderr() { FAILED } else { 0 });
+        }
+    };
+    let result = match cli.command {
+        Command::Run(options) => run::run(&options),
+        Command::Fetch(fetch) => fetch.text().and_then(print),
+        Command::List(list) => list.text().and_then(print),
+        Command::QemuArgs(options) => info::qemu_args(&options).and_then(print),
+        Command::Doctor => info::doctor().and_then(print),
+    };
+    ExitCode::from(result.unwrap_or_else(|error| {
+        note(format_args!("{error:#}"));
+        FAILED
+    }))
+}
+
+fn print(text: String) -> Result<u8> {
+    match writeln!(io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(0),
+    }
+}
+
+/// Tells the user something on standard error. Text from a guest cannot drive the terminal.
+fn note(message: impl Display) {
+    let mut text = String::new();
+    for c in message.to_string().chars() {
+        match c {
+            _ if c.is_control() && c != '\n' && c != '\t' => text.extend(c.escape_default()),
+            _ => text.push(c),
+        }
+    }
+    let _ = writeln!(io::stderr(), "vpmu: {text}");
+}
+
+fn host_arch() -> Result<Arch> {
+    let name = std::env::consts::ARCH;
+    name.parse()
+        .ok()
+        .with_context(|| format!("{name} hosts are not supported"))
+}
+
+/// `word` as one shell word, whatever its bytes.
+fn quote(word: &[u8]) -> Vec<u8> {
+    if !word.is_empty()
+        && word
+            .iter()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_./=,".contains(byte))
+    {
+        return word.to_vec();
+    }
+    let pieces: Vec<_> = word.split(|&byte| byte == b'\'').collect();
+    [b"'", &pieces.join(&br"'\''"[..])[..], b"'"].concat()
+}

@@ -1,0 +1,73 @@
+//! What runs a guest. A back end boots a kernel with some ports attached, and stops it when told.
+
+pub mod tcg;
+
+use std::path::Path;
+
+use anyhow::{Result, bail};
+
+use super::image::initramfs::INIT;
+use super::image::kernel::Kernel;
+use super::image::{Image, Images};
+use super::options::{Accel, RunOptions, Target};
+use super::transport::{Ports, Transport};
+use crate::device::Report;
+
+/// For every guest. A running watchdog would hold a counter and keep instrumentation on.
+const KERNEL_ARGUMENTS: &str = "panic=-1 printk.time=1 nmi_watchdog=0 cryptomgr.notests";
+
+/// A machine to boot.
+pub struct Launch<'a> {
+    /// Its PMU and architecture.
+    pub target: &'a Target,
+    /// The user's options, for `cpus` and whatever else the back end honours.
+    pub options: &'a RunOptions,
+    /// Its kernel.
+    pub kernel: &'a Kernel,
+    /// Its initramfs.
+    pub initramfs: &'a Path,
+    /// Its memory, in bytes.
+    pub memory: u64,
+    /// The machine's ends of its ports. They must close when it stops, for whatever reason.
+    pub ports: Ports,
+}
+
+/// The kernel's command line. `machine` has the back end's own arguments, `console=` among them.
+pub fn kernel_command_line(options: &RunOptions, machine: &str) -> String {
+    // Printing is slow, so unless the log is wanted only warnings and worse reach the console.
+    let level = if options.console.is_some() { 8 } else { 5 };
+    let ours = format!("{machine} {KERNEL_ARGUMENTS} loglevel={level} rdinit={INIT}");
+    [&[ours], &options.append[..]].concat().join(" ")
+}
+
+/// A way to run guests.
+pub trait Backend {
+    /// How the streams reach a guest that boots `kernel`.
+    fn transport(&self, kernel: &Kernel) -> Transport;
+
+    /// The cached image that the back end itself runs from, if any.
+    fn image(&self) -> Option<&Image> {
+        None
+    }
+
+    /// Boots a machine. A guest's reboot or power-off must stop it.
+    fn start(&self, launch: Launch) -> Result<Box<dyn Machine>>;
+}
+
+/// A machine that has been started.
+pub trait Machine {
+    /// Stops the machine if it still runs, and says what its devices did.
+    fn stop(self: Box<Self>) -> Result<Report>;
+}
+
+/// The back end for `target`.
+pub fn select(
+    target: &Target,
+    options: &RunOptions,
+    images: &mut Images,
+) -> Result<Box<dyn Backend>> {
+    match target.accel {
+        Accel::Auto | Accel::Tcg => Ok(Box::new(tcg::Tcg::new(target.arch, options, images)?)),
+        Accel::Kvm | Accel::NestedKvm => bail!("this build has no KVM back end; use --accel tcg"),
+    }
+}

@@ -1,0 +1,247 @@
+//! QEMU's emulator, with the device as a plugin.
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, BufRead, BufReader, PipeReader, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+use std::{fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::{Backend, Launch, Machine, kernel_command_line};
+use crate::cli::cache::Cache;
+use crate::cli::image::kernel::Kernel;
+use crate::cli::image::qemu::Qemu;
+use crate::cli::image::{Image, Images};
+use crate::cli::options::{RunOptions, Target};
+use crate::cli::scratch::Scratch;
+use crate::cli::transport::Transport;
+use crate::device::Report;
+use crate::profile::{Arch, Kind};
+
+const PLUGIN: &[u8] = &[];
+/// How long QEMU gets to write the report and exit.
+const GRACE: Duration = Duration::from_secs(20);
+
+/// What differs between the architectures' machines.
+pub struct Board {
+    /// QEMU's arguments for the machine.
+    pub qemu: &'static [&'static str],
+    /// The kernel's arguments for it.
+    pub kernel: &'static str,
+    virtio_serial: &'static str,
+}
+
+impl Board {
+    /// The machine for `arch`.
+    pub fn of(arch: Arch) -> Self {
+        match arch {
+            Arch::X86_64 => Self {
+                qemu: &["-machine", "pc", "-bios", "qboot.rom"],
+                kernel: "console=ttyS0 no_timer_check tsc=reliable",
+                virtio_serial: "virtio-serial-pci",
+            },
+            Arch::Aarch64 => Self {
+                qemu: &["-machine", "virt,gic-version=3"],
+                kernel: "console=ttyAMA0",
+                virtio_serial: "virtio-serial-pci",
+            },
+            Arch::S390x => Self {
+                qemu: &["-machine", "s390-ccw-virtio"],
+                kernel: "console=ttysclp0",
+                virtio_serial: "virtio-serial-ccw",
+            },
+        }
+    }
+}
+
+/// The arguments that give a QEMU guest `target`'s CPU and PMU.
+pub fn pmu_arguments(target: &Target, report: Option<&Path>) -> Result<Vec<OsString>> {
+    let mut arguments = Vec::from(
+        [
+            "-accel",
+            "tcg",
+            "-cpu",
+            &target.profile.qemu_cpu(target.arch),
+        ]
+        .map(OsString::from),
+    );
+    if target.profile.kind != Kind::None {
+        ensure!(
+            !PLUGIN.is_empty(),
+            "this build has no plugin; use --pmu none"
+        );
+        let cache = Cache::locate()?;
+        let mut plugin = option("file=", &cache.file("so", PLUGIN)?);
+        plugin.push(option(
+            ",profile=",
+            &cache.file("toml", target.profile.to_toml().as_bytes())?,
+        ));
+        if let Some(report) = report {
+            plugin.push(option(",report=", report));
+        }
+        arguments.extend(["-plugin".into(), plugin]);
+    }
+    Ok(arguments)
+}
+
+/// `key`, then `path` as QEMU's option lists need it: with its commas doubled.
+fn option(key: &str, path: &Path) -> OsString {
+    let pieces: Vec<_> = path
+        .as_os_str()
+        .as_bytes()
+        .split(|&byte| byte == b',')
+        .collect();
+    OsString::from_vec([key.as_bytes(), &pieces.join(&b",,"[..])].concat())
+}
+
+/// The TCG back end.
+pub struct Tcg {
+    arch: Arch,
+    /// The emulator that it runs.
+    pub qemu: Qemu,
+}
+
+impl Tcg {
+    /// Finds or fetches a QEMU for `arch`.
+    pub fn new(arch: Arch, options: &RunOptions, images: &mut Images) -> Result<Self> {
+        let qemu = options
+            .qemu
+            .as_deref()
+            .map_or_else(|| images.qemu(arch), Qemu::at)?;
+        Ok(Self { arch, qemu })
+    }
+}
+
+impl Backend for Tcg {
+    fn transport(&self, kernel: &Kernel) -> Transport {
+        // A bare file comes without modules, and nearly every x86 kernel has the 8250 driver built in.
+        if self.arch == Arch::X86_64 && kernel.image.is_none() {
+            Transport::Uart
+        } else {
+            Transport::Virtio
+        }
+    }
+
+    fn image(&self) -> Option<&Image> {
+        self.qemu.image.as_ref()
+    }
+
+    fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
+        let Launch {
+            target,
+            options,
+            kernel,
+            initramfs,
+            memory,
+            ports,
+        } = launch;
+        let board = Board::of(self.arch);
+        let report = Scratch::with(&[])?;
+        let mut qemu = Command::new(&self.qemu.program);
+        qemu.args([
+            "-nodefaults",
+            "-no-user-config",
+            "-display",
+            "none",
+            "-nic",
+            "none",
+            "-no-reboot",
+        ])
+        .args(["-run-with", "exit-with-parent=on"])
+        .args(board.qemu)
+        .args(pmu_arguments(target, Some(&report.path()))?)
+        .args([
+            "-smp",
+            &options.cpus.to_string(),
+            "-m",
+            &format!("{}M", memory >> 20),
+        ])
+        .args([
+            OsStr::new("-kernel"),
+            kernel.vmlinux.as_ref().unwrap_or(&kernel.file).as_ref(),
+        ])
+        .args([OsStr::new("-initrd"), initramfs.as_ref()])
+        .args(["-append", &kernel_command_line(options, board.kernel)]);
+
+        let transport = self.transport(kernel);
+        if transport == Transport::Virtio {
+            qemu.args([
+                "-device",
+                &format!("{},max_ports={}", board.virtio_serial, ports.len()),
+            ]);
+        }
+        for (number, port) in ports.iter().enumerate() {
+            fcntl_setfd(port, FdFlags::empty())?;
+            qemu.args([
+                "-chardev",
+                &format!("socket,id=port{number},fd={}", port.as_raw_fd()),
+            ]);
+            if number == 0 || transport == Transport::Uart {
+                qemu.args(["-serial", &format!("chardev:port{number}")]);
+            } else {
+                qemu.args([
+                    "-device",
+                    &format!("virtserialport,nr={number},chardev=port{number}"),
+                ]);
+            }
+        }
+
+        let (messages, sink) = io::pipe()?;
+        qemu.args(&options.qemu_arg)
+            .stdin(Stdio::null())
+            .stdout(sink.try_clone()?)
+            .stderr(sink);
+        let child = qemu
+            .spawn()
+            .with_context(|| format!("cannot run {}", self.qemu.program.display()))?;
+        let report = (target.profile.kind != Kind::None).then_some(report);
+        Ok(Box::new(Process {
+            child,
+            silent: relay(messages),
+            report,
+        }))
+    }
+}
+
+/// Passes QEMU's messages on to the user. The result hears when QEMU has closed its output.
+fn relay(messages: PipeReader) -> Receiver<()> {
+    let (done, silent) = mpsc::channel();
+    thread::spawn(move || {
+        for line in BufReader::new(messages).split(b'\n').map_while(Result::ok) {
+            // Every run ends with a signal, so that is no news.
+            if memchr::memmem::find(&line, b": terminating on signal ").is_none() {
+                let _ = io::stderr().write_all(&[&line[..], b"\n"].concat());
+            }
+        }
+        done.send(())
+    });
+    silent
+}
+
+struct Process {
+    child: Child,
+    silent: Receiver<()>,
+    report: Option<Scratch>,
+}
+
+impl Machine for Process {
+    fn stop(mut self: Box<Self>) -> Result<Report> {
+        kill_process(Pid::from_child(&self.child), Signal::TERM)?;
+        if self.silent.recv_timeout(GRACE).is_err() {
+            self.child.kill()?;
+        }
+        let status = self.child.wait()?;
+        ensure!(status.success(), "QEMU failed ({status})");
+        let Some(report) = &self.report else {
+            return Ok(Report::default());
+        };
+        serde_json::from_slice(&fs::read(report.path())?).context("the plugin wrote no report")
+    }
+}

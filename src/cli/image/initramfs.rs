@@ -1,0 +1,278 @@
+//! One run's initramfs: the cached userland, the user's `--initrd`, then this run's own files.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, Seek, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::Image;
+use super::catalog::CATALOG;
+use super::kernel::Kernel;
+use super::modules::Modules;
+use super::tree::{MERGED, Node, Tree, canonical};
+use crate::cli::options::{Copy, RunOptions};
+use crate::cli::quote;
+use crate::cli::scratch::Scratch;
+use crate::cli::transport::{Protocol, Transport};
+use crate::profile::Arch;
+
+/// The guest's first process.
+pub const INIT: &str = "/.vpmu/init";
+/// The archive in a userland's image.
+pub const USERLAND: &str = "userland.cpio";
+/// The most that `--copy` may bring in. An initramfs has to fit below 4 GiB, with room to unpack.
+const COPY_LIMIT: u64 = 1 << 30;
+
+const FOLDERS: [&str; 16] = [
+    "dev",
+    "etc",
+    "mnt",
+    "out",
+    "proc",
+    "root",
+    "run",
+    "sys",
+    "usr",
+    "usr/bin",
+    "usr/lib",
+    "usr/lib64",
+    "usr/local/bin",
+    "usr/sbin",
+    "var",
+    "work",
+];
+const FSTAB: &str = "\
+dev /dev devtmpfs defaults
+proc /proc proc defaults
+sys /sys sysfs defaults
+";
+
+/// Adds what packages leave to the installer.
+pub(super) fn add_skeleton(tree: &mut Tree) {
+    for folder in FOLDERS {
+        tree.insert(folder, Node::Folder(0o755));
+    }
+    for folder in MERGED {
+        tree.0
+            .insert(folder.to_owned(), Node::Link(format!("usr/{folder}")));
+    }
+    tree.insert("usr/bin/sh", Node::Link("dash".to_owned()));
+}
+
+/// The files that every run adds.
+fn common_files() -> Tree {
+    let mut tree = Tree::default();
+    tree.insert(
+        INIT,
+        Node::File(0o755, include_bytes!("../../../images/init").into()),
+    );
+    for folder in ["tmp", "var/tmp", ".vpmu/dev/shm"] {
+        tree.insert(folder, Node::Folder(0o1777));
+    }
+    for (name, target) in [
+        ("fd", ""),
+        ("stdin", "/0"),
+        ("stdout", "/1"),
+        ("stderr", "/2"),
+    ] {
+        tree.insert(
+            &format!(".vpmu/dev/{name}"),
+            Node::Link(format!("/proc/self/fd{target}")),
+        );
+    }
+    let passwd = "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\n";
+    for (name, text) in [
+        ("fstab", FSTAB),
+        ("passwd", passwd),
+        ("group", "root:x:0:\nnogroup:x:65534:\n"),
+    ] {
+        tree.insert(&format!("etc/{name}"), Node::File(0o644, text.into()));
+    }
+    tree
+}
+
+/// What one run adds to the userland.
+pub struct Overlay {
+    tree: Tree,
+    initrd: Option<File>,
+    copied: u64,
+}
+
+impl Overlay {
+    /// Reads the user's files.
+    pub fn new(options: &RunOptions) -> Result<Self> {
+        let open = |path: &Path| {
+            File::open(path).with_context(|| format!("cannot read --initrd {}", path.display()))
+        };
+        let initrd = options.initrd.as_deref().map(open).transpose()?;
+        let mut overlay = Self {
+            tree: common_files(),
+            initrd,
+            copied: 0,
+        };
+        for copy in &options.copy {
+            overlay
+                .add(copy)
+                .with_context(|| format!("cannot copy {} into the guest", copy.host.display()))?;
+        }
+        Ok(overlay)
+    }
+
+    /// Joins everything into one file.
+    pub fn finish(
+        mut self,
+        options: &RunOptions,
+        arch: Arch,
+        kernel: &Kernel,
+        userland: &Image,
+        protocol: &Protocol,
+    ) -> Result<Scratch> {
+        let modules = self.add_modules(&options.module, arch, kernel, protocol.transport)?;
+        let settings = settings(options, protocol, &modules);
+        self.tree
+            .insert(".vpmu/settings", Node::File(0o644, settings));
+
+        let scratch = Scratch::with(&[])?;
+        let mut out = scratch.file();
+        io::copy(&mut File::open(userland.folder.join(USERLAND))?, &mut out)?;
+        if let Some(initrd) = &mut self.initrd {
+            io::copy(initrd, &mut out).context("cannot read --initrd")?;
+            // The kernel looks for the next archive at a multiple of four bytes.
+            let end = out.stream_position()?;
+            io::copy(
+                &mut io::Read::take(io::repeat(0), end.next_multiple_of(4) - end),
+                &mut out,
+            )?;
+        }
+        self.tree.write_cpio(&mut out)?;
+        out.flush()?;
+        Ok(scratch)
+    }
+
+    /// Adds the guest's modules, and returns those to load at boot.
+    fn add_modules(
+        &mut self,
+        asked: &[String],
+        arch: Arch,
+        kernel: &Kernel,
+        transport: Transport,
+    ) -> Result<Vec<String>> {
+        let Some(image) = &kernel.image else {
+            ensure!(
+                asked.is_empty(),
+                "--module needs a Debian series as --kernel, not a file"
+            );
+            return Ok(Vec::new());
+        };
+        let port = CATALOG.port(arch);
+        let mut modules = Modules::new(image);
+        for name in &port.spare_modules {
+            modules.pick(name)?;
+        }
+        let for_ports = if transport == Transport::Virtio {
+            &port.virtio_modules[..]
+        } else {
+            &[]
+        };
+        let mut load = Vec::new();
+        for name in for_ports.iter().chain(asked) {
+            if modules.pick(name)? {
+                load.push(name.clone());
+            }
+        }
+        modules.install(&mut self.tree);
+        Ok(load)
+    }
+
+    /// Copies as `cp -r HOST GUEST` would from the guest's working folder.
+    fn add(&mut self, copy: &Copy) -> Result<()> {
+        let start = if copy.guest.starts_with('/') {
+            ""
+        } else {
+            "work"
+        };
+        let mut guest = canonical(&format!("{start}/{}", copy.guest));
+        let is_folder = guest.is_empty()
+            || FOLDERS.contains(&&*guest)
+            || matches!(self.tree.0.get(&guest), Some(Node::Folder(_)));
+        let real = fs::canonicalize(&copy.host)?;
+        if copy.guest.ends_with('/') || is_folder && !real.is_dir() {
+            guest = format!(
+                "{guest}/{}",
+                utf8(copy.host.file_name().unwrap_or_default().as_ref())?
+            );
+        }
+        self.add_path(&real, &guest)
+    }
+
+    fn add_path(&mut self, host: &Path, guest: &str) -> Result<()> {
+        let found = host.symlink_metadata()?;
+        let mode = found.permissions().mode();
+        let node = if found.is_dir() {
+            for entry in fs::read_dir(host)? {
+                let entry = entry?;
+                let guest = format!("{guest}/{}", utf8(entry.file_name().as_ref())?);
+                self.add_path(&entry.path(), &guest)?;
+            }
+            if canonical(guest).is_empty() {
+                return Ok(());
+            }
+            Node::Folder(mode)
+        } else if found.is_symlink() {
+            Node::Link(utf8(&fs::read_link(host)?)?.to_owned())
+        } else if found.is_file() {
+            self.copied += found.len();
+            ensure!(
+                self.copied <= COPY_LIMIT,
+                "--copy takes at most {} GiB in all",
+                COPY_LIMIT >> 30
+            );
+            Node::File(
+                mode,
+                fs::read(host).with_context(|| format!("cannot read {}", host.display()))?,
+            )
+        } else {
+            bail!("{} is not a file, a folder or a link", host.display());
+        };
+        self.tree.insert(guest, node);
+        Ok(())
+    }
+}
+
+fn utf8(name: &Path) -> Result<&str> {
+    name.to_str()
+        .with_context(|| format!("the name {name:?} is not UTF-8"))
+}
+
+/// The shell text that tells `images/init` what to do.
+fn settings(options: &RunOptions, protocol: &Protocol, modules: &[String]) -> Vec<u8> {
+    let mut text = protocol.settings().into_bytes();
+    text.extend(
+        [
+            b"modules=",
+            &quote(modules.join(" ").as_bytes())[..],
+            b"\njob() {\n",
+        ]
+        .concat(),
+    );
+    let mut line = |start: &str, words: &[OsString]| {
+        text.extend(start.bytes());
+        for word in words {
+            text.push(b' ');
+            text.extend(quote(word.as_bytes()));
+        }
+        text.push(b'\n');
+    };
+    line("export HOME", &options.env);
+    match &options.command[..] {
+        [] if protocol.interactive => line("exec setsid cttyhack ash <>/dev/console >&0 2>&0", &[]),
+        [] => line("launch sh", &[]),
+        command => line("launch", command),
+    }
+    line("}", &[]);
+    text
+}

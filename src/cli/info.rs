@@ -1,0 +1,220 @@
+//! The commands that boot nothing: `fetch`, `list`, `qemu-args` and `doctor`.
+
+use std::fmt::Write;
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStrExt;
+use std::process::Command;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use serde_json::{Value, json};
+use strum::VariantArray;
+
+use super::backend::kernel_command_line;
+use super::backend::tcg::{self, Board, Tcg};
+use super::cache::Cache;
+use super::image::qemu::Qemu;
+use super::image::{Images, initramfs, kernel};
+use super::options::{Accel, PmuOptions, RunOptions};
+use super::{debian, quote};
+use crate::profile::{self, Arch, Profile};
+use crate::source;
+
+/// `vpmu fetch`.
+#[derive(Args)]
+pub struct Fetch {
+    /// Print JSON, which also has the arguments that boot the kernel on bare QEMU.
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    options: RunOptions,
+}
+
+impl Fetch {
+    /// Fetches, and says where things are.
+    pub fn text(&self) -> Result<String> {
+        let options = &self.options;
+        let target = options.hardware.target(options.accel)?;
+        let cache = Cache::locate()?;
+        let mut images = Images::new(&cache);
+        let kernel = images.kernel(target.arch, options.kernel.as_deref())?;
+        let userland = images.userland(target.arch, &options.package)?;
+        let tcg = (target.accel != Accel::Kvm)
+            .then(|| Tcg::new(target.arch, options, &mut images))
+            .transpose()?;
+        let paths = [
+            ("kernel", Some(kernel.file)),
+            ("vmlinux", kernel.vmlinux),
+            ("userland", Some(userland.folder.join(initramfs::USERLAND))),
+            ("qemu", tcg.map(|tcg| tcg.qemu.program)),
+        ];
+        let paths = paths
+            .into_iter()
+            .filter_map(|(key, path)| Some((key, path?.display().to_string())));
+        if !self.json {
+            return Ok(table(paths.map(|(key, path)| [key.to_owned(), path])));
+        }
+        let board = Board::of(target.arch);
+        let mut json: Value = paths.collect();
+        json["machine"] =
+            json!([board.qemu, &["-cpu", &target.profile.qemu_cpu(target.arch)]].concat());
+        json["append"] = json!(kernel_command_line(options, board.kernel));
+        Ok(serde_json::to_string_pretty(&json)?)
+    }
+}
+
+/// `vpmu list`.
+#[derive(Args)]
+pub struct List {
+    /// What to list.
+    #[arg(value_enum, default_value = "profiles")]
+    topic: Topic,
+    /// Print JSON.
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    hardware: PmuOptions,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Topic {
+    /// The built-in profiles.
+    Profiles,
+    /// The events of --pmu, and where their counts come from under TCG.
+    Events,
+}
+
+impl List {
+    /// The list, as a table or as JSON.
+    pub fn text(&self) -> Result<String> {
+        let mut rows = Vec::new();
+        let keys = match self.topic {
+            Topic::Profiles => {
+                for name in profile::builtin_names() {
+                    let profile = Profile::load(name, &[])?;
+                    let arch = profile
+                        .arch
+                        .map_or("any".to_owned(), |arch| arch.to_string());
+                    rows.push([name.to_owned(), arch, profile.description]);
+                }
+                ["name", "arch", "description"]
+            }
+            Topic::Events => {
+                for (code, event) in self.hardware.target(Accel::Tcg)?.profile.events() {
+                    rows.push([
+                        event.to_string(),
+                        format!("r{code:x}"),
+                        source::tcg::provenance(event).to_string(),
+                    ]);
+                }
+                ["name", "code", "provenance"]
+            }
+        };
+        if self.json {
+            let objects: Vec<Value> = rows
+                .into_iter()
+                .map(|row| keys.into_iter().zip(row).collect())
+                .collect();
+            return Ok(serde_json::to_string_pretty(&objects)?);
+        }
+        Ok(table([keys.map(str::to_uppercase)].into_iter().chain(rows)))
+    }
+}
+
+/// `vpmu qemu-args`: one line, quoted for a shell where that is needed.
+pub fn qemu_args(options: &PmuOptions) -> Result<String> {
+    let arguments = tcg::pmu_arguments(&options.target(Accel::Tcg)?, None)?;
+    let words: Vec<_> = arguments
+        .iter()
+        .map(|argument| quote(argument.as_bytes()))
+        .collect();
+    Ok(String::from_utf8(words.join(&b' '))?)
+}
+
+/// `vpmu doctor`.
+pub fn doctor() -> Result<String> {
+    let mut rows = vec![
+        [
+            "cache".to_owned(),
+            Cache::locate()?.root().display().to_string(),
+        ],
+        ["mirror".to_owned(), debian::mirror_url()],
+        ["signatures".to_owned(), signatures().to_owned()],
+    ];
+    for &arch in Arch::VARIANTS {
+        let qemu = Qemu::on_host(arch).map_or_else(
+            |_| "Debian's QEMU, fetched on first use".to_owned(),
+            |qemu| qemu.program.display().to_string(),
+        );
+        rows.push([
+            format!("tcg {arch}"),
+            format!(
+                "yes, with {qemu}; kernels {}",
+                kernel::series(arch).join(", ")
+            ),
+        ]);
+    }
+    rows.push(["kvm".to_owned(), kvm()]);
+    rows.push(["host counters".to_owned(), host_counters()]);
+    Ok(table(rows))
+}
+
+fn signatures() -> &'static str {
+    match Command::new("gpgv").arg("--version").output() {
+        Ok(_) => "yes, with gpgv",
+        Err(_) => "no, so nothing can be fetched: install the package gpgv or gnupg",
+    }
+}
+
+fn kvm() -> String {
+    // A paravirtual /dev/kvm exists without these flags, and cannot boot Linux.
+    let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    if cfg!(target_arch = "x86_64")
+        && !cpu
+            .split_whitespace()
+            .any(|flag| flag == "vmx" || flag == "svm")
+    {
+        return "no: the CPU shows neither vmx nor svm. Enable virtualization, or use --accel nested-kvm".to_owned();
+    }
+    match File::options().read(true).write(true).open("/dev/kvm") {
+        Ok(_) => "yes".to_owned(),
+        Err(error) => format!("no: /dev/kvm: {error}. Load KVM's module, and join the group kvm"),
+    }
+}
+
+fn host_counters() -> String {
+    let is_core_pmu =
+        |name: &[u8]| name == b"cpu" || name == b"cpu_core" || name.starts_with(b"armv");
+    let mut devices = fs::read_dir("/sys/bus/event_source/devices")
+        .into_iter()
+        .flatten()
+        .flatten();
+    if !devices.any(|device| is_core_pmu(device.file_name().as_bytes())) {
+        return "no: the host has no PMU, so KVM guests get only cycles, modelled from run time"
+            .to_owned();
+    }
+    let paranoid = fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap_or_default();
+    match paranoid.trim().parse::<i32>() {
+        Ok(level @ 2..) if !rustix::process::geteuid().is_root() => {
+            format!(
+                "no: kernel.perf_event_paranoid is {level}. Set it to 1 with sysctl, or grant CAP_PERFMON"
+            )
+        }
+        _ => "yes".to_owned(),
+    }
+}
+
+fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = rows.into_iter().collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let mut text = String::new();
+    for row in &rows {
+        let cells: Vec<_> = row
+            .iter()
+            .enumerate()
+            .map(|(column, cell)| format!("{cell:0$}", width(column)))
+            .collect();
+        let _ = writeln!(text, "{}", cells.join("  ").trim_end());
+    }
+    text
+}

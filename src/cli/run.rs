@@ -1,0 +1,200 @@
+//! `vpmu run`.
+
+use std::fs::{self, File};
+use std::io::{self, IsTerminal};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::backend::{self, Launch};
+use super::cache::Cache;
+use super::console::Log;
+use super::image::initramfs::Overlay;
+use super::image::qemu::Qemu;
+use super::image::{Images, Version};
+use super::options::{RunOptions, Target};
+use super::session::{End, Session};
+use super::transport::Protocol;
+use super::{GUEST_CRASHED, TIMED_OUT, note};
+use crate::device::{self, Provenance};
+
+/// The memory that a guest gets by default, beyond what its files need.
+const FREE_MEMORY: u64 = 384 << 20;
+/// The memory that a kernel needs for itself.
+const KERNEL_MEMORY: u64 = 128 << 20;
+/// The default memory is a multiple of this.
+const MEMORY_STEP: u64 = 128 << 20;
+
+/// What `--report` writes.
+#[derive(Deserialize, Serialize)]
+pub struct Report {
+    /// The version of `vpmu`.
+    pub version: String,
+    /// The Debian packages that the run used.
+    pub packages: Vec<Version>,
+    /// What the devices did.
+    #[serde(flatten)]
+    pub device: device::Report,
+    /// Where the guest's driver broke a rule.
+    pub findings: Vec<serde_json::Value>,
+}
+
+/// How a run went.
+pub struct Outcome {
+    /// The status that `vpmu` should exit with.
+    pub status: u8,
+    /// The report on it.
+    pub report: Report,
+}
+
+/// Carries out `vpmu run`, and returns its exit status.
+pub fn run(options: &RunOptions) -> Result<u8> {
+    let target = options.hardware.target(options.accel)?;
+    if let Some(path) = &options.report {
+        ensure!(
+            path.extension().is_none_or(|extension| extension != "html"),
+            "--report writes JSON, not HTML"
+        );
+        let folder = std::path::absolute(path)?;
+        ensure!(
+            folder.parent().is_some_and(Path::is_dir),
+            "the folder for --report {} does not exist",
+            path.display()
+        );
+    }
+
+    let Outcome { status, report } = execute(&target, options)?;
+
+    let events = report
+        .device
+        .events
+        .iter()
+        .filter(|event| event.provenance == Provenance::Unavailable);
+    let unavailable: Vec<_> = events.map(|event| event.name.as_str()).collect();
+    if !unavailable.is_empty() {
+        note(format_args!(
+            "these events are unavailable here, so their counters stood still: {}",
+            unavailable.join(", ")
+        ));
+    }
+    if let Some(path) = &options.report {
+        let text = serde_json::to_string_pretty(&report)? + "\n";
+        fs::write(path, text)
+            .with_context(|| format!("cannot write --report {}", path.display()))?;
+    }
+    Ok(status)
+}
+
+/// Boots a guest and runs the command in it, on this process's standard streams.
+pub fn execute(target: &Target, options: &RunOptions) -> Result<Outcome> {
+    let cache = Cache::locate()?;
+    let mut images = Images::new(&cache);
+    // The user's own files come first, so that a mistake costs no download.
+    let overlay = Overlay::new(options)?;
+    options.qemu.as_deref().map(Qemu::at).transpose()?;
+    let kernel = images.kernel(target.arch, options.kernel.as_deref())?;
+    let backend = backend::select(target, options, &mut images)?;
+    let userland = images.userland(target.arch, &options.package)?;
+
+    let interactive = options.command.is_empty() && io::stdin().is_terminal();
+    let protocol = Protocol::new(
+        backend.transport(&kernel),
+        interactive,
+        options.out.is_some(),
+    );
+    let initramfs = overlay.finish(options, target.arch, &kernel, &userland, &protocol)?;
+    let memory = memory(options.memory, initramfs.file().metadata()?.len())?;
+
+    let create = |path: &Path| {
+        File::create(path).with_context(|| format!("cannot write --console {}", path.display()))
+    };
+    if let Some(folder) = &options.out {
+        fs::create_dir_all(folder)
+            .with_context(|| format!("cannot create --out {}", folder.display()))?;
+    }
+    let session = Session {
+        protocol,
+        console: options.console.as_deref().map(create).transpose()?,
+        out: options.out.clone().map(|folder| (folder, memory)),
+        timeout: options.timeout,
+    };
+    let (end, log, device) = session.run(|ports| {
+        backend.start(Launch {
+            target,
+            options,
+            kernel: &kernel,
+            initramfs: &initramfs.path(),
+            memory,
+            ports,
+        })
+    })?;
+    let (status, device) = conclude(end, log, device)?;
+
+    let mut packages = Vec::new();
+    for image in [kernel.image.as_ref(), Some(&userland), backend.image()]
+        .into_iter()
+        .flatten()
+    {
+        packages.extend(image.packages()?);
+    }
+    packages.sort();
+    packages.dedup();
+    let version = env!("CARGO_PKG_VERSION").to_owned();
+    Ok(Outcome {
+        status,
+        report: Report {
+            version,
+            packages,
+            device,
+            findings: Vec::new(),
+        },
+    })
+}
+
+/// The guest's memory in bytes.
+fn memory(asked: Option<u64>, initramfs: u64) -> Result<u64> {
+    // The archive and its files are in memory together, and the files may fill only half of the rest.
+    let least = KERNEL_MEMORY + 3 * initramfs;
+    let memory = asked.unwrap_or((least + FREE_MEMORY).next_multiple_of(MEMORY_STEP));
+    ensure!(
+        memory >= least,
+        "--memory is too small: this guest needs at least {}M",
+        least.div_ceil(1 << 20)
+    );
+    Ok(memory)
+}
+
+/// Tells the user what went wrong, if anything, and picks the exit status.
+fn conclude(
+    end: End,
+    mut log: Log,
+    device: Result<device::Report>,
+) -> Result<(u8, device::Report)> {
+    if let End::Signal(signal) = end {
+        signal_hook::low_level::emulate_default_handler(signal)?;
+    }
+    if !log.reports.is_empty() {
+        let what = if log.crashed { "crashed" } else { "warned" };
+        note(format_args!(
+            "the guest kernel {what}:\n{}",
+            log.reports.join("\n")
+        ));
+    }
+    let status = match end {
+        _ if log.crashed => GUEST_CRASHED,
+        End::Exited(status) => status,
+        End::TimedOut => {
+            note("the guest was stopped because --timeout ran out");
+            // A machine that is stopped while it starts has no report, and had nothing to report.
+            return Ok((TIMED_OUT, device.unwrap_or_default()));
+        }
+        End::Failed(error) => return Err(error),
+        End::Stopped | End::Signal(_) => {
+            device?;
+            let tail = log.tail.make_contiguous().join("\n");
+            bail!("the guest stopped before the command ended. Its console ended with:\n{tail}");
+        }
+    };
+    Ok((status, device?))
+}
