@@ -8,4 +8,6 @@
 pub mod cli;
 pub mod device;
 pub mod profile;
+#[cfg(feature = "qemu-plugin")]
+mod qemu;
 pub mod source;

@@ -8,7 +8,12 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// The encoding of `RDPMC`.
 pub const RDPMC: [u8; 2] = [0x0f, 0x33];
 
-pub(super) const CR4_PCE: u64 = 1 << 8;
+/// Whether code at privilege level `cpl` may execute `RDPMC`, given the value of CR4.
+pub fn rdpmc_allowed(cpl: u8, cr4: u64) -> bool {
+    const PCE: u64 = 1 << 8;
+    cpl == 0 || cr4 & PCE != 0
+}
+
 pub(super) const EXTENDED_LEAVES: u32 = 0x8000_0000;
 
 /// The registers that CPUID returns.

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use amd_core::AmdCoreConfig;
-pub use cpu::{Cpuid, ExceptionFrame, Identity, Lvt, RDPMC, Vendor};
+pub use cpu::{Cpuid, ExceptionFrame, Identity, Lvt, RDPMC, Vendor, rdpmc_allowed};
 
 use super::{Counter, Demand, Exception, Outcome, Register, Seams, Source, Tally};
 use amd_core::AmdCore;
@@ -131,7 +131,7 @@ impl Pmu {
     ) -> Outcome<u64> {
         let outcome = match &mut self.core {
             None => Outcome::NotOurs,
-            Some(_) if cpl != 0 && cr4 & cpu::CR4_PCE == 0 => Outcome::Raise(GP),
+            Some(_) if !rdpmc_allowed(cpl, cr4) => Outcome::Raise(GP),
             Some(core) => core.rdpmc(index, source),
         };
         self.seams.read(Register::Rdpmc(index), outcome)

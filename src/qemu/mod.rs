@@ -1,0 +1,174 @@
+//! The plugin that gives stock QEMU's TCG a PMU: `-plugin FILE,profile=PROFILE[,report=FILE]`.
+//!
+//! A shared core counts blocks and keeps deadlines. A [`Target`] for each architecture decodes
+//! instructions, passes accesses to the device and delivers its interrupt.
+
+mod block;
+mod cpu;
+mod switch;
+mod sys;
+mod target;
+mod translate;
+mod vcpu;
+mod x86;
+
+use std::ffi::{CStr, OsStr, c_char, c_int};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use crate::device::{Provenance, Tally};
+use crate::profile::{Arch, Kind, Profile};
+use cpu::Cpu;
+use switch::Switch;
+use target::Target;
+use translate::Translator;
+use vcpu::Vcpus;
+
+/// What all vCPUs share.
+struct Plugin {
+    id: sys::Id,
+    arch: Arch,
+    profile: Profile,
+    report: Option<PathBuf>,
+    tally: Arc<Tally>,
+    switch: Switch,
+    translator: Translator,
+    vcpus: Vcpus,
+}
+
+static PLUGIN: OnceLock<Plugin> = OnceLock::new();
+
+fn plugin() -> &'static Plugin {
+    PLUGIN
+        .get()
+        .expect("callbacks are registered after the plugin is set up")
+}
+
+impl Plugin {
+    fn new(id: sys::Id, target: &str, vcpus: usize, arguments: &[&[u8]]) -> Result<Self, String> {
+        let (mut profile, mut report) = (None, None);
+        for argument in arguments {
+            let value = |key: &[u8]| argument.strip_prefix(key).map(OsStr::from_bytes);
+            if let Some(name) = value(b"profile=") {
+                profile = Some(Profile::load(name, &[]).map_err(|error| error.to_string())?);
+            } else if let Some(path) = value(b"report=") {
+                report = Some(PathBuf::from(path));
+            } else {
+                return Err(format!(
+                    "unknown plugin argument {:?}",
+                    OsStr::from_bytes(argument)
+                ));
+            }
+        }
+        let profile: Profile = profile.ok_or("the plugin needs profile=NAME or profile=FILE")?;
+        let arch: Arch = target
+            .parse()
+            .ok()
+            .filter(|arch| profile.kind == Kind::Described && profile.arch == Some(*arch))
+            .ok_or_else(|| format!("the profile describes no PMU for {target}"))?;
+        Ok(Self {
+            id,
+            arch,
+            profile,
+            report,
+            tally: Arc::default(),
+            switch: Switch::new(vcpus, || sys::qemu_plugin_reset(plugin().id, on_reset, 0)),
+            translator: Translator::new(),
+            vcpus: Vcpus::new(vcpus),
+        })
+    }
+
+    /// The architecture's glue for the current vCPU.
+    fn target(&'static self, cpu: &mut Cpu) -> Result<Box<dyn Target>, String> {
+        match self.arch {
+            Arch::X86_64 => Ok(Box::new(x86::X86::new(
+                &self.profile.x86,
+                &self.tally,
+                cpu,
+            )?)),
+            arch => Err(format!("the plugin has no PMU for {arch}")),
+        }
+    }
+
+    fn register_callbacks(&self) {
+        sys::qemu_plugin_register_atexit_cb(self.id, on_exit, 0);
+        sys::qemu_plugin_register_flush_cb(self.id, translate::on_flush, 0);
+        sys::qemu_plugin_register_vcpu_tb_trans_cb(self.id, translate::on_translate, 0);
+        sys::qemu_plugin_register_vcpu_init_cb(self.id, vcpu::on_init, 0);
+        let kinds: c_int = sys::DISCON_INTERRUPT | sys::DISCON_EXCEPTION;
+        sys::qemu_plugin_register_vcpu_discon_cb(self.id, kinds, vcpu::on_discontinuity, 0);
+    }
+}
+
+/// A reset is the only way to have code translated again, and it drops every callback.
+extern "C" fn on_reset(_: sys::Data) {
+    plugin().switch.commit();
+    plugin().register_callbacks();
+}
+
+extern "C" fn on_exit(_: sys::Data) {
+    let report = plugin().tally.report();
+    if let Some(path) = &plugin().report {
+        let json: Vec<u8> = serde_json::to_vec(&report).expect("a report is plain data");
+        if let Err(error) = std::fs::write(path, json) {
+            eprintln!("vpmu: cannot write the report {path:?}: {error}");
+        }
+        return;
+    }
+    for event in report
+        .events
+        .iter()
+        .filter(|event| event.provenance == Provenance::Unavailable)
+    {
+        eprintln!(
+            "vpmu: the guest asked for {}, which is unavailable",
+            event.name
+        );
+    }
+}
+
+#[unsafe(export_name = "qemu_plugin_version")]
+static VERSION: c_int = sys::VERSION;
+
+/// # Safety
+///
+/// The arguments are as QEMU's plugin interface describes them.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn qemu_plugin_install(
+    id: sys::Id,
+    info: &sys::Info,
+    argc: c_int,
+    argv: *const *const c_char,
+) -> c_int {
+    // SAFETY: QEMU passes C strings, `argc` of them in `argv`.
+    let (target, arguments): (&CStr, Vec<&[u8]>) = unsafe {
+        let arguments =
+            (0..argc as isize).map(|index| CStr::from_ptr(*argv.offset(index)).to_bytes());
+        (CStr::from_ptr(info.target_name), arguments.collect())
+    };
+    let plugin = if info.system_emulation {
+        Plugin::new(
+            id,
+            &target.to_string_lossy(),
+            info.max_vcpus.unsigned_abs() as usize,
+            &arguments,
+        )
+    } else {
+        Err("the plugin needs a qemu-system emulator".to_owned())
+    };
+    match plugin.and_then(|plugin| {
+        PLUGIN
+            .set(plugin)
+            .map_err(|_| "the plugin is loaded twice".to_owned())
+    }) {
+        Ok(()) => {
+            self::plugin().register_callbacks();
+            0
+        }
+        Err(message) => {
+            eprintln!("vpmu: {message}");
+            1
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! Adds counting, deadline checks and hooks to each block as QEMU translates it.
+
+use std::mem::offset_of;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::block::{Block, Ending, Instruction};
+use super::target::PAGE_OFFSET;
+use super::vcpu::{self, Entry};
+use super::{plugin, sys};
+use crate::device::Event;
+use crate::source::tcg::ledger::{EXPIRED_BELOW, Needs};
+
+pub struct Translator {
+    /// The page offsets at which a block may be a landing. A handler is named here on its way to
+    /// running for the first time, and so before it is translated.
+    landings: Box<[AtomicBool]>,
+    /// Translated code points at these until QEMU flushes it, which bounds their number.
+    #[allow(clippy::vec_box, reason = "a block must not move")]
+    blocks: Mutex<Vec<Box<Block>>>,
+}
+
+impl Translator {
+    pub fn new() -> Self {
+        Self {
+            landings: (0..=PAGE_OFFSET).map(|_| AtomicBool::new(false)).collect(),
+            blocks: Mutex::default(),
+        }
+    }
+
+    pub fn add_landing(&self, address: u64) {
+        if !self.landing(address).load(Relaxed) {
+            self.landing(address).store(true, Relaxed);
+        }
+    }
+
+    fn landing(&self, address: u64) -> &AtomicBool {
+        &self.landings[(address & PAGE_OFFSET) as usize]
+    }
+}
+
+/// A block while QEMU's translation callback runs, which is how long its handles are valid.
+struct Translation(sys::Handle);
+
+impl Translation {
+    fn address(&self) -> u64 {
+        // SAFETY: the handle is valid.
+        unsafe { sys::qemu_plugin_tb_vaddr(self.0) }
+    }
+
+    fn fetch(&self, instructions: &mut Vec<Instruction>) {
+        instructions.clear();
+        // SAFETY: the handle is valid, each index is in range, and QEMU is told the buffer's size.
+        unsafe {
+            instructions.resize(sys::qemu_plugin_tb_n_insns(self.0), Instruction::default());
+            for (index, instruction) in instructions.iter_mut().enumerate() {
+                let handle = sys::qemu_plugin_tb_get_insn(self.0, index);
+                let encoding = &mut instruction.encoding;
+                instruction.length =
+                    sys::qemu_plugin_insn_data(handle, encoding.as_mut_ptr(), encoding.len());
+                instruction.address = sys::qemu_plugin_insn_vaddr(handle);
+            }
+        }
+    }
+
+    fn inline(&self, operation: u32, offset: usize, operand: u64) {
+        let member = plugin().vcpus.member(offset);
+        // SAFETY: the handle is valid, and the member is inside the scoreboard's entry.
+        unsafe {
+            sys::qemu_plugin_register_vcpu_tb_exec_inline_per_vcpu(
+                self.0, operation, member, operand,
+            )
+        }
+    }
+
+    fn call_if(&self, offset: usize, condition: u32, operand: u64, callback: sys::VcpuCallback) {
+        let (member, address) = (plugin().vcpus.member(offset), self.address());
+        // SAFETY: as in `inline`.
+        unsafe {
+            sys::qemu_plugin_register_vcpu_tb_exec_cond_cb(
+                self.0,
+                callback,
+                sys::RW_REGS_PC,
+                condition,
+                member,
+                operand,
+                address,
+            );
+        }
+    }
+
+    fn hook(&self, index: usize, data: sys::Data) {
+        // SAFETY: the handle is valid, and the index is one that `fetch` gave.
+        unsafe {
+            let instruction = sys::qemu_plugin_tb_get_insn(self.0, index);
+            sys::qemu_plugin_register_vcpu_insn_exec_cb(
+                instruction,
+                vcpu::on_hook,
+                sys::RW_REGS_PC,
+                data,
+            );
+        }
+    }
+
+    fn count(&self, mode: usize, instructions: &[Instruction], needs: Needs) {
+        let block = Box::new(Block::new(mode, instructions, needs.counted));
+        let pointer = std::ptr::from_ref::<Block>(&block).expose_provenance() as u64;
+        let first: &Instruction = &instructions[0];
+        if first.ending == Ending::Repeats {
+            // SAFETY: the handle is valid.
+            unsafe {
+                sys::qemu_plugin_register_vcpu_tb_exec_cb(
+                    self.0,
+                    vcpu::on_round,
+                    sys::NO_REGS,
+                    first.address,
+                )
+            };
+        } else if instructions.len() == 1 && !first.events.contains(Event::Branches) {
+            // SAFETY: the handle is valid, and the block has this instruction.
+            unsafe {
+                let only = sys::qemu_plugin_tb_get_insn(self.0, 0);
+                sys::qemu_plugin_register_vcpu_mem_cb(
+                    only,
+                    vcpu::on_lone_access,
+                    sys::NO_REGS,
+                    sys::MEM_RW,
+                    pointer,
+                );
+            }
+        }
+        self.inline(sys::INLINE_STORE, offset_of!(Entry, block), pointer);
+        let present = || {
+            needs
+                .counted
+                .iter()
+                .filter(|event| block.count(*event) != 0)
+        };
+        for event in present() {
+            self.inline(
+                sys::INLINE_ADD,
+                Entry::cell(event, mode),
+                block.count(event),
+            );
+        }
+        for event in present().filter(|event| needs.checked.contains(*event)) {
+            self.call_if(
+                Entry::cell(event, mode),
+                sys::COND_LT,
+                EXPIRED_BELOW,
+                vcpu::on_deadline,
+            );
+        }
+        plugin()
+            .translator
+            .blocks
+            .lock()
+            .expect("a panic aborts")
+            .push(block);
+    }
+}
+
+pub extern "C" fn on_translate(handle: sys::Handle, _: sys::Data) {
+    let (translator, translation) = (&plugin().translator, Translation(handle));
+    vcpu::with_translating(|target, cpu, instructions| {
+        translation.fetch(instructions);
+        target.decode(cpu, instructions);
+        if translator.landing(translation.address()).load(Relaxed) {
+            translation.call_if(
+                offset_of!(Entry, awaits_landing),
+                sys::COND_NE,
+                0,
+                vcpu::on_landing,
+            );
+        }
+        let needs: Needs = plugin().switch.current();
+        if needs != Needs::default()
+            && let Some(mode) = target.mode(cpu).indices().next()
+        {
+            translation.count(mode, instructions, needs);
+        }
+        for (index, instruction) in instructions.iter().enumerate() {
+            if let Some(token) = instruction.hook {
+                translation.hook(
+                    index,
+                    token << PAGE_OFFSET.count_ones() | instruction.address & PAGE_OFFSET,
+                );
+            }
+            if instruction.lands_after {
+                translator.add_landing(instruction.address.wrapping_add(instruction.length as u64));
+            }
+        }
+    });
+}
+
+pub extern "C" fn on_flush(_: sys::Data) {
+    // SAFETY: QEMU flushes with all vCPUs stopped.
+    unsafe { plugin().vcpus.forget_blocks() };
+    plugin()
+        .translator
+        .blocks
+        .lock()
+        .expect("a panic aborts")
+        .clear();
+}

@@ -1,0 +1,20 @@
+//! Counts of the blocks that QEMU's TCG executes.
+//!
+//! Translated code adds each block's events to a cell as the block starts, and can call back when
+//! a cell stops being negative. So a cell holds minus the events left until the next deadline,
+//! and a ledger turns cells into totals.
+
+#[cfg(any(test, feature = "qemu-plugin"))]
+#[cfg_attr(not(feature = "qemu-plugin"), allow(dead_code))]
+pub(crate) mod ledger;
+
+use crate::device::{Event, Provenance};
+
+/// How `event` is obtained under TCG.
+pub fn provenance(event: Event) -> Provenance {
+    match event {
+        Event::Instructions | Event::Branches => Provenance::Exact,
+        Event::Cycles => Provenance::Modelled,
+        _ => Provenance::Unavailable,
+    }
+}
