@@ -1,0 +1,148 @@
+# shellcheck shell=sh
+# What every guest test shares. A test prints one line for each check, `ok NAME: DETAIL` or
+# `FAIL NAME: DETAIL`, and `fact KEY NUMBER` for the host to hold against the device's report.
+# It ends with `finish`.
+
+LOOP_INSTRUCTIONS=4
+failures=0
+cd /tmp || exit 1
+
+# verdict NAME DETAIL COMMAND...: the check passes if the command does.
+verdict() {
+	verdict_line="$1: $2"
+	shift 2
+	if "$@"; then
+		echo "ok $verdict_line"
+	else
+		echo "FAIL $verdict_line"
+		failures=$((failures + 1))
+	fi
+}
+
+# succeeds NAME COMMAND...
+succeeds() {
+	succeeds_name=$1
+	shift
+	succeeds_output=$("$@" 2>&1)
+	succeeds_status=$?
+	verdict "$succeeds_name" "$(echo "$succeeds_output" | tail -n 3 | tr '\n' ' ')" test "$succeeds_status" = 0
+}
+
+# same NAME ACTUAL EXPECTED
+same() {
+	verdict "$1" "'$2', expected '$3'" test "$2" = "$3"
+}
+
+# near NAME ACTUAL EXPECTED TOLERANCE: the tolerance is absolute, or relative if it ends in %.
+near() {
+	verdict "$1" "$2, expected $3 within $4" awk -v got="$2" -v want="$3" -v slack="$4" 'BEGIN {
+		limit = slack ~ /%$/ ? want * substr(slack, 1, length(slack) - 1) / 100 : slack
+		exit !(got ~ /^-?[0-9.]+$/ && got - want <= limit && want - got <= limit)
+	}'
+}
+
+# logged NAME PATTERN: the kernel's log has a line that matches.
+logged() {
+	logged_line=$(dmesg | grep -E -m 1 "$2")
+	verdict "$1" "${logged_line:-nothing matches $2}" test -n "$logged_line"
+}
+
+fact() {
+	echo "fact $1 $2"
+}
+
+finish() {
+	same clean-log "$(dmesg | grep -E -m 3 'cut here|BUG:|Oops|unchecked MSR|unknown reason|Dazed|LOCKUP|Firmware Bug.*PMU')" ''
+	echo finished
+	exit $((failures > 0))
+}
+
+# count EVENTS COMMAND...: prints each event's count, one a line.
+count() {
+	count_events=$1
+	shift
+	rm -f count.csv
+	perf stat -x, -o count.csv -e "$count_events" "$@" >/dev/null
+	awk -F, '/^[^#]/ { print $1 }' count.csv
+}
+
+# growth EVENTS JOB SHORT LONG: prints by how much each count differs between two lengths of a job.
+growth() {
+	count "$1" workload "$2" "$3" >short.txt
+	count "$1" workload "$2" "$4" | paste - short.txt |
+		awk '{ if ($0 ~ /^[0-9\t]+$/) printf "%.0f\n", $1 - $2; else print }'
+}
+
+# beside_busy_cpu COMMAND...: runs it while another job keeps a processor busy.
+beside_busy_cpu() {
+	workload loop 1000000000000 &
+	busy_job=$!
+	"$@"
+	kill "$busy_job"
+	wait "$busy_job" 2>/dev/null
+}
+
+# check_known_loop EVENT TOLERANCE [ROUNDS]: the event counts user-mode instructions.
+check_known_loop() {
+	loop_rounds=${3:-100000000}
+	near known-loop "$(growth "$1" loop "$loop_rounds" $((2 * loop_rounds)))" \
+		$((LOOP_INSTRUCTIONS * loop_rounds)) "$2"
+}
+
+# check_faults EVENT: an instruction that faults and runs again counts once.
+check_faults() {
+	near faulting-loop "$(growth "$1" faults 10000 30000)" $((LOOP_INSTRUCTIONS * 20000)) 100
+}
+
+# record NAME EVENT PERF-RECORD-ARGUMENT...: samples into perf.data with the hardware event,
+# which perf would silently replace with a software clock if it could not have it.
+record() {
+	record_name=$1 record_event=$2
+	shift 2
+	rm -f perf.data
+	succeeds "$record_name-runs" perf record -q -B -N --no-bpf-event -o perf.data -e "$record_event" "$@"
+	same "$record_name-event" "$(perf evlist -i perf.data 2>&1 | head -n 1)" "$record_event"
+}
+
+# tabulate: writes perf.data's samples to samples.txt as `COUNT PROCESS [MODE] SYMBOL`, and states
+# their number as a fact.
+tabulate() {
+	perf report -i perf.data --stdio -q --no-children -g none -F sample,comm,sym 2>/dev/null | grep . >samples.txt
+	fact samples "$(samples_in .)"
+}
+
+# samples_in PATTERN: how many samples are in the matching lines of samples.txt.
+samples_in() {
+	awk -v pattern="$1" '$0 ~ pattern { sum += $1 } END { print sum + 0 }' samples.txt
+}
+
+# check_split NAME POINTS EVENT PERF-RECORD-ARGUMENT...: a recording of `workload split` has three
+# quarters of the two functions' samples in the first.
+check_split() {
+	split_name=$1 split_points=$2
+	shift 2
+	record "$split_name" "$@"
+	tabulate
+	big=$(samples_in 'workload +\\[\\.\\] three_quarters') small=$(samples_in 'workload +\\[\\.\\] one_quarter')
+	verdict "$split_name-samples" "$((big + small))" test $((big + small)) -ge 200
+	near "$split_name" "$(awk -v a="$big" -v b="$small" 'BEGIN { print a + b ? 100 * a / (a + b) : 0 }')" 75 "$split_points"
+}
+
+# check_call_graph: perf.data, of `workload split` with -g, names the callers.
+check_call_graph() {
+	chain=$(perf script -i perf.data -F ip,sym 2>/dev/null | grep -A 2 -m 1 three_quarters | awk '{ printf "%s ", $2 }')
+	same call-graph "$chain" 'three_quarters split_job main '
+}
+
+# check_multiplexing EVENT COUNTERS: twice as many copies of the event as there are counters for it.
+check_multiplexing() {
+	copies=$(yes "$1" | head -n $((2 * $2)) | paste -s -d,)
+	rounds=600000000
+	count "$copies" workload loop "$rounds" >scaled.txt
+	near multiplexed-lowest "$(sort -n scaled.txt | head -n 1)" $((LOOP_INSTRUCTIONS * rounds)) 25%
+	near multiplexed-highest "$(sort -n scaled.txt | tail -n 1)" $((LOOP_INSTRUCTIONS * rounds)) 25%
+	near multiplexed-share "$(awk -F, '/^[^#]/ { print $5; exit }' count.csv)" 50 20
+	# Scaling goes by time, which a busy host distorts. The raw counts must add up regardless.
+	near multiplexed-sum "$(count "$copies" --no-scale workload loop $((rounds / 4)) | awk '{ sum += $1 } END { printf "%.0f", sum }')" \
+		$((LOOP_INSTRUCTIONS * rounds * $2 / 4)) 0.1%
+}

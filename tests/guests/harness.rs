@@ -1,0 +1,262 @@
+//! Runs a script of `guest-tests/` in a guest, through the command line as a user would.
+
+#![allow(dead_code, reason = "the tests and the benchmarks each use a part")]
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::{LazyLock, Mutex};
+use std::{env, fs};
+
+use libtest_mimic::{Failed, Trial};
+use serde_json::Value;
+
+pub const VPMU: &str = env!("CARGO_BIN_EXE_vpmu");
+pub const KERNELS: [&str; 3] = ["6.1", "6.12", "latest"];
+
+/// Fails the trial with a formatted message unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err(format!($($message)+).into());
+        }
+    };
+}
+#[allow(unused_imports)]
+pub(crate) use ensure;
+
+/// Whether the whole matrix was asked for.
+pub fn full() -> bool {
+    env::var_os("VPMU_FULL").is_some_and(|value| value == "1")
+}
+
+/// A trial for each of `kernels` on one and two vCPUs, or by default for the `usual` ones only.
+pub fn matrix(
+    name: &str,
+    boot: &Boot,
+    kernels: &[&'static str],
+    usual: &[(&str, u32)],
+    test: impl Fn(Boot) -> Result<(), Failed> + Clone + Send + 'static,
+) -> Vec<Trial> {
+    let cells = kernels
+        .iter()
+        .flat_map(|kernel| [(*kernel, 1), (*kernel, 2)]);
+    cells
+        .filter(|cell| full() || usual.contains(cell))
+        .map(|(kernel, cpus)| {
+            let (boot, test) = (boot.clone().kernel(kernel).cpus(cpus), test.clone());
+            Trial::test(format!("{name}::linux-{kernel}::{cpus}-vcpu"), move || {
+                test(boot)
+            })
+        })
+        .collect()
+}
+
+fn guest_tests() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("guest-tests")
+}
+
+/// The workload program, compiled for `arch`.
+pub fn workload(arch: &str) -> Result<PathBuf, Failed> {
+    static BUILT: LazyLock<Mutex<HashMap<String, PathBuf>>> = LazyLock::new(Mutex::default);
+    let mut built = BUILT.lock().unwrap();
+    if let Some(path) = built.get(arch) {
+        return Ok(path.clone());
+    }
+    let sources = fs::read_dir(guest_tests().join("workload"))?.map(|entry| entry.unwrap().path());
+    let output = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR"))?.into_temp_path();
+    let compiler = format!("{arch}-linux-gnu-gcc");
+    let status = Command::new(&compiler)
+        .args([
+            "-O2",
+            "-static",
+            "-fno-omit-frame-pointer",
+            "-fno-optimize-sibling-calls",
+        ])
+        .args(["-Wall", "-Wextra", "-Werror", "-o"])
+        .arg(&output)
+        .args(sources.filter(|path| path.extension().is_some_and(|extension| extension == "c")))
+        .status()
+        .map_err(|error| format!("{compiler}: {error}; scripts/test installs it"))?;
+    ensure!(status.success(), "{compiler} failed");
+    let path = output.with_file_name(format!("workload-{arch}"));
+    output.persist(&path)?;
+    built.insert(arch.to_owned(), path.clone());
+    Ok(path)
+}
+
+/// How to boot a guest.
+#[derive(Clone)]
+pub struct Boot {
+    pub arch: &'static str,
+    pub pmu: &'static str,
+    pub kernel: String,
+    pub cpus: u32,
+    options: Vec<String>,
+}
+
+impl Boot {
+    pub fn new(arch: &'static str, pmu: &'static str) -> Self {
+        Self {
+            arch,
+            pmu,
+            kernel: String::new(),
+            cpus: 1,
+            options: Vec::new(),
+        }
+    }
+
+    pub fn kernel(self, kernel: &str) -> Self {
+        Self {
+            kernel: kernel.to_owned(),
+            ..self
+        }
+    }
+
+    pub fn cpus(self, cpus: u32) -> Self {
+        Self { cpus, ..self }
+    }
+
+    /// Adds options of `vpmu run`.
+    pub fn options<T: ToString>(mut self, options: impl IntoIterator<Item = T>) -> Self {
+        self.options
+            .extend(options.into_iter().map(|option| option.to_string()));
+        self
+    }
+
+    /// Runs a script, named from `guest-tests/`, whatever comes of it.
+    pub fn attempt(&self, script: &str, arguments: &[&str]) -> Result<Run, Failed> {
+        let report = tempfile::Builder::new().suffix(".json").tempfile()?;
+        let mut command = Command::new(VPMU);
+        command
+            .args([
+                "run",
+                "--arch",
+                self.arch,
+                "--pmu",
+                self.pmu,
+                "--cpus",
+                &self.cpus.to_string(),
+            ])
+            .args([
+                "--copy",
+                &format!("{}:/guest-tests", guest_tests().display()),
+            ])
+            .args([
+                "--copy",
+                &format!("{}:/usr/bin/workload", workload(self.arch)?.display()),
+            ])
+            .arg("--report")
+            .arg(report.path())
+            .args(&self.options);
+        if !self.kernel.is_empty() {
+            command.args(["--kernel", &self.kernel]);
+        }
+        if !self.options.iter().any(|option| option == "--timeout") {
+            command.args(["--timeout", "900"]);
+        }
+        command
+            .args(["--", "sh", &format!("/guest-tests/{script}")])
+            .args(arguments);
+        let output = command.stdin(Stdio::null()).output()?;
+        let mut run = Run {
+            status: output.status.code(),
+            stdout: String::from_utf8_lossy(&output.stdout).into_owned(),
+            stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
+            report: serde_json::from_slice(&fs::read(report.path())?).unwrap_or_default(),
+        };
+        // The list is long, and would bury the rest in a failure's message.
+        run.report
+            .as_object_mut()
+            .and_then(|report| report.remove("packages"));
+        if env::args().any(|argument| argument == "--nocapture") {
+            println!("\n{}{}{}", run.stdout, run.stderr, run.report);
+        }
+        Ok(run)
+    }
+
+    /// Runs a script, all of whose checks must pass.
+    pub fn run(&self, script: &str, arguments: &[&str]) -> Result<Run, Failed> {
+        let run = self.attempt(script, arguments)?;
+        let passed = run.status == Some(0) && run.stdout.lines().any(|line| line == "finished");
+        ensure!(
+            passed,
+            "exit status {:?}\n{}{}",
+            run.status,
+            run.stdout,
+            run.stderr
+        );
+        Ok(run)
+    }
+}
+
+/// What came of a boot.
+pub struct Run {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+    pub report: Value,
+}
+
+impl Run {
+    /// Each number that the guest stated under `key`.
+    pub fn facts(&self, key: &str) -> Vec<u64> {
+        let prefix = format!("fact {key} ");
+        self.stdout
+            .lines()
+            .filter_map(|line| line.strip_prefix(&prefix)?.trim().parse().ok())
+            .collect()
+    }
+
+    /// The sum of [`Run::facts`].
+    pub fn fact(&self, key: &str) -> u64 {
+        self.facts(key).iter().sum()
+    }
+
+    /// The number at a JSON pointer in the report.
+    pub fn reported(&self, pointer: &str) -> Result<u64, Failed> {
+        let number = self.report.pointer(pointer).and_then(Value::as_u64);
+        number.ok_or_else(|| format!("no {pointer} in {}", self.report).into())
+    }
+
+    /// The report gives `event` that provenance.
+    pub fn expect_provenance(&self, event: &str, provenance: &str) -> Result<(), Failed> {
+        let mut events = self.report["events"].as_array().into_iter().flatten();
+        let listed = events.any(|used| used["name"] == event && used["provenance"] == provenance);
+        ensure!(listed, "{event} is not {provenance} in {}", self.report);
+        Ok(())
+    }
+
+    /// Each sample came from an interrupt of the device's, and few interrupts gave none.
+    pub fn expect_interrupt_per_sample(&self) -> Result<(), Failed> {
+        let (samples, delivered) = (
+            self.fact("samples"),
+            self.reported("/interrupts/delivered")?,
+        );
+        let accounted = samples > 0 && (samples..=samples + samples / 20 + 20).contains(&delivered);
+        ensure!(accounted, "{samples} samples from {delivered} interrupts");
+        Ok(())
+    }
+}
+
+/// The sampling check must notice when `perf` has no hardware to sample with.
+pub fn sampling_fails_without_a_pmu(arch: &'static str, event: &'static str) -> Trial {
+    Trial::test(
+        format!("{arch}::sampling_check_fails_without_a_pmu"),
+        move || {
+            let run = Boot::new(arch, "none").attempt("sample.sh", &[event])?;
+            ensure!(
+                run.status == Some(1) && run.stdout.contains("FAIL split-event"),
+                "{}{}",
+                run.stdout,
+                run.stderr
+            );
+            ensure!(
+                run.expect_interrupt_per_sample().is_err(),
+                "no device, yet {}",
+                run.report
+            );
+            Ok(())
+        },
+    )
+}

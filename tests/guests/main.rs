@@ -1,0 +1,16 @@
+//! Boots stock kernels and runs `guest-tests/` in them. `VPMU_FULL=1` selects the whole matrix of
+//! kernels and vCPU counts, and `--nocapture` shows every check's figure.
+
+mod harness;
+mod x86;
+
+use libtest_mimic::Arguments;
+
+fn main() {
+    let mut arguments = Arguments::from_args();
+    // A guest has up to two vCPUs, which are meant to run at the same time.
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    arguments.test_threads.get_or_insert(cores.div_ceil(2));
+    let trials = [x86::trials()];
+    libtest_mimic::run(&arguments, trials.into_iter().flatten().collect()).exit();
+}
