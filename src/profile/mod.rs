@@ -23,6 +23,9 @@ const BUILTIN: &[(&str, &str)] = &[
     ("none", include_str!("builtin/none.toml")),
 ];
 
+/// TCG runs `rep movsb` a byte at a time. Told that it is slow, a guest copies by words.
+const NO_FAST_STRINGS: &str = "erms=off,fsrm=off,fsrs=off,fzrm=off,fsrc=off";
+
 /// The names of the built-in profiles.
 pub fn builtin_names() -> impl Iterator<Item = &'static str> {
     BUILTIN.iter().map(|(name, _)| *name)
@@ -184,7 +187,7 @@ impl Profile {
                 } = self.x86.cpu.unwrap_or(zen4);
                 let vendor: &str = vendor.into();
                 format!(
-                    "max,la57=off,vendor={vendor},family={family},model={model},stepping={stepping}"
+                    "max,la57=off,{NO_FAST_STRINGS},vendor={vendor},family={family},model={model},stepping={stepping}"
                 )
             }
             Arch::Aarch64 => "cortex-a76,pmu=off".to_owned(),

@@ -25,7 +25,7 @@ use crate::cli::transport::Transport;
 use crate::device::Report;
 use crate::profile::{Arch, Kind};
 
-const PLUGIN: &[u8] = &[];
+const PLUGIN: &[u8] = include_bytes!(env!("VPMU_PLUGIN"));
 /// How long QEMU gets to write the report and exit.
 const GRACE: Duration = Duration::from_secs(20);
 
@@ -43,8 +43,17 @@ impl Board {
     pub fn of(arch: Arch) -> Self {
         match arch {
             Arch::X86_64 => Self {
-                qemu: &["-machine", "pc", "-bios", "qboot.rom"],
-                kernel: "console=ttyS0 no_timer_check tsc=reliable",
+                qemu: &[
+                    "-machine",
+                    "pc,smm=off",
+                    "-bios",
+                    "qboot.rom",
+                    "-global",
+                    "PIIX4_PM.acpi-root-pci-hotplug=off",
+                    "-global",
+                    "PIIX4_PM.acpi-pci-hotplug-with-bridge-support=off",
+                ],
+                kernel: "console=ttyS0 no_timer_check noreplace-smp tsc=reliable",
                 virtio_serial: "virtio-serial-pci",
             },
             Arch::Aarch64 => Self {
@@ -73,10 +82,6 @@ pub fn pmu_arguments(target: &Target, report: Option<&Path>) -> Result<Vec<OsStr
         .map(OsString::from),
     );
     if target.profile.kind != Kind::None {
-        ensure!(
-            !PLUGIN.is_empty(),
-            "this build has no plugin; use --pmu none"
-        );
         let cache = Cache::locate()?;
         let mut plugin = option("file=", &cache.file("so", PLUGIN)?);
         plugin.push(option(
