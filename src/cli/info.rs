@@ -100,11 +100,12 @@ impl List {
                 ["name", "arch", "description"]
             }
             Topic::Events => {
-                for (code, event) in self.hardware.target(Accel::Tcg)?.profile.events() {
+                let target = self.hardware.target(Accel::Tcg)?;
+                for (code, event) in target.profile.events() {
                     rows.push([
                         event.to_string(),
                         format!("r{code:x}"),
-                        source::tcg::provenance(event).to_string(),
+                        source::tcg::provenance(target.arch, event).to_string(),
                     ]);
                 }
                 ["name", "code", "provenance"]

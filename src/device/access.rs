@@ -8,6 +8,8 @@ pub enum Register {
     Msr(u32),
     /// An x86 counter, by its `RDPMC` index.
     Rdpmc(u32),
+    /// An arm64 system register.
+    System(super::arm64::SystemRegister),
 }
 
 /// An architectural exception, which the back end raises in the guest.
@@ -16,6 +18,10 @@ pub enum Register {
 pub enum Exception {
     /// x86's #GP(0).
     GeneralProtection,
+    /// Arm's Undefined Instruction exception, class 0x00.
+    Undefined,
+    /// Arm's trap of an `MRS` or `MSR` from EL0, class 0x18.
+    SystemRegisterTrap,
 }
 
 /// How an access ends.

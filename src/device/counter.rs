@@ -136,7 +136,7 @@ impl Counter {
     }
 
     /// The most events that do not overflow.
-    fn headroom(&self) -> u64 {
+    pub fn headroom(&self) -> u64 {
         !self.value & self.overflow_mask
     }
 }

@@ -39,6 +39,14 @@ pub enum Event {
     CacheMisses,
     /// Cycles in which the front end supplied nothing.
     StalledCyclesFrontend,
+    /// Retired instructions that read memory.
+    Loads,
+    /// Retired instructions that write memory.
+    Stores,
+    /// Exceptions, interrupts among them, counted in the mode that they leave.
+    ExceptionsTaken,
+    /// Retired returns from an exception.
+    ExceptionsReturned,
 }
 
 /// How far a count can be trusted.

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod access;
+pub mod arm64;
 mod counter;
 mod event;
 mod report;

@@ -13,12 +13,15 @@ use strum::{Display, EnumString, VariantArray};
 
 pub use kvm::KvmSettings;
 
-use crate::device::{Event, x86};
+use crate::device::{Event, arm64, x86};
 use layer::Layer;
 
 const BUILTIN: &[(&str, &str)] = &[
     ("amd-zen2", include_str!("builtin/amd-zen2.toml")),
     ("amd-zen4", include_str!("builtin/amd-zen4.toml")),
+    ("apple-m1", include_str!("builtin/apple-m1.toml")),
+    ("apple-m2", include_str!("builtin/apple-m2.toml")),
+    ("arm-pmuv3", include_str!("builtin/arm-pmuv3.toml")),
     ("host", include_str!("builtin/host.toml")),
     ("none", include_str!("builtin/none.toml")),
 ];
@@ -120,6 +123,9 @@ pub struct Profile {
     /// The x86 devices.
     #[serde(default)]
     pub x86: x86::Config,
+    /// The arm64 devices.
+    #[serde(default)]
+    pub arm64: arm64::Config,
     /// How the KVM adapter works.
     #[serde(default)]
     pub kvm: KvmSettings,
@@ -165,6 +171,7 @@ impl Profile {
             .amd_core
             .iter()
             .flat_map(|core| core.events.iter())
+            .chain(self.arm64.events().into_iter().flat_map(|map| map.iter()))
             .collect()
     }
 
@@ -210,6 +217,17 @@ impl Profile {
                 "belongs only in a profile that describes an x86_64 PMU".into(),
             ));
         }
+        if self.arm64 != arm64::Config::default()
+            && !(described && self.arch == Some(Arch::Aarch64))
+        {
+            return Err((
+                "arm64",
+                "belongs only in a profile that describes an aarch64 PMU".into(),
+            ));
+        }
+        self.arm64
+            .check()
+            .map_err(|(key, message)| (key, message.into()))?;
         if self.x86.cpu.is_some_and(|cpu| cpu.stepping > 15) {
             return Err(("x86.cpu.stepping", "must be from 0 to 15".into()));
         }

@@ -210,7 +210,7 @@ pub extern "C" fn on_init(index: c_uint, _: sys::Data) {
         index: index as usize,
         target,
         cpu,
-        ledger: Ledger::new(&mut entry.cells),
+        ledger: Ledger::new(plugin().arch, &mut entry.cells),
         discontinuities: 0,
         demands: Vec::with_capacity(64),
         instructions: Vec::new(),

@@ -3,6 +3,7 @@
 use strum::{EnumCount, VariantArray};
 
 use crate::device::{Demand, Event, Modes, Provenance, Selection, Source};
+use crate::profile::Arch;
 
 /// A cell below this has reached its deadline.
 pub const EXPIRED_BELOW: u64 = 1 << 30;
@@ -61,8 +62,9 @@ fn basis(event: Event) -> Event {
 }
 
 /// The part of the totals that the cells do not hold.
-#[derive(Default)]
 pub struct Ledger {
+    /// Whose decoder fills the cells.
+    arch: Arch,
     /// A total is this plus its cell.
     origins: Cells,
     /// The highest totals given out. A block that faults takes its rest back, and a total waits
@@ -74,11 +76,13 @@ pub struct Ledger {
 
 impl Ledger {
     /// A ledger at zero, with no deadline.
-    pub fn new(cells: &mut Cells) -> Self {
+    pub fn new(arch: Arch, cells: &mut Cells) -> Self {
         *cells = [[UNLIMITED.wrapping_neg(); Modes::COUNT]; Event::COUNT];
         Self {
             origins: [[UNLIMITED; Modes::COUNT]; Event::COUNT],
-            ..Self::default()
+            arch,
+            floors: Cells::default(),
+            armed: Events::default(),
         }
     }
 }
@@ -147,7 +151,7 @@ impl Books<'_> {
 
 impl Source for Books<'_> {
     fn provenance(&self, event: Event) -> Provenance {
-        super::provenance(event)
+        super::provenance(self.ledger.arch, event)
     }
 
     fn total(&mut self, selection: Selection) -> u64 {
@@ -178,7 +182,7 @@ mod tests {
     fn total_waits_for_what_a_fault_took_back() {
         let cells = &mut Cells::default();
         let mut books = Books {
-            ledger: &mut Ledger::new(cells),
+            ledger: &mut Ledger::new(Arch::X86_64, cells),
             cells,
         };
         let totals = [10, -4, 3, 3].map(|events| {
@@ -192,7 +196,7 @@ mod tests {
     fn counter_that_only_counts_needs_no_check() {
         let cells = &mut Cells::default();
         let mut books = Books {
-            ledger: &mut Ledger::new(cells),
+            ledger: &mut Ledger::new(Arch::X86_64, cells),
             cells,
         };
         assert_eq!(books.arm(&[], 0), Needs::default());
@@ -221,7 +225,7 @@ mod tests {
             blocks in prop::collection::vec((0..Modes::COUNT, 1..3000i64), 0..400),
         ) {
             let cells = &mut Cells::default();
-            let mut books = Books { ledger: &mut Ledger::new(cells), cells };
+            let mut books = Books { ledger: &mut Ledger::new(Arch::X86_64, cells), cells };
             let mut demands: Vec<Demand> = deadlines.iter().map(|&(modes, due)| Demand {
                 selection: Selection { modes: Modes::from_bits_truncate(modes), ..ALL },
                 due: Some(due),

@@ -9,11 +9,17 @@
 pub(crate) mod ledger;
 
 use crate::device::{Event, Provenance};
+use crate::profile::Arch;
 
-/// How `event` is obtained under TCG.
-pub fn provenance(event: Event) -> Provenance {
+/// How `event` is obtained under TCG for a guest of `arch`.
+pub fn provenance(arch: Arch, event: Event) -> Provenance {
     match event {
         Event::Instructions | Event::Branches => Provenance::Exact,
+        Event::Loads | Event::Stores | Event::ExceptionsTaken | Event::ExceptionsReturned
+            if arch == Arch::Aarch64 =>
+        {
+            Provenance::Exact
+        }
         Event::Cycles => Provenance::Modelled,
         _ => Provenance::Unavailable,
     }
