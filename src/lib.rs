@@ -7,7 +7,11 @@
 #[cfg(feature = "cli")]
 pub mod cli;
 pub mod device;
+#[cfg(feature = "kvm")]
+pub mod kvm;
 pub mod profile;
 #[cfg(feature = "qemu-plugin")]
 mod qemu;
 pub mod source;
+#[cfg(feature = "vmm")]
+pub mod vmm;

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray};
 
-pub use kvm::KvmSettings;
+pub use kvm::{KvmSettings, RdpmcStrategy, SourceChoice};
 
 use crate::device::{Event, arm64, x86};
 use layer::Layer;

@@ -180,6 +180,10 @@ impl AmdCore {
         &self.counters[..self.count]
     }
 
+    pub fn any_enabled(&self) -> bool {
+        self.selects.iter().any(PerfEvtSel::en)
+    }
+
     pub fn take_pmi(&mut self) -> bool {
         std::mem::take(&mut self.pmi)
     }

@@ -153,6 +153,12 @@ impl Pmu {
             .filter_map(Counter::demand)
     }
 
+    /// Whether the guest has enabled some counter, even one that cannot count. It may then use
+    /// `RDPMC` at any time.
+    pub fn any_counter_enabled(&self) -> bool {
+        self.core.as_ref().is_some_and(AmdCore::any_enabled)
+    }
+
     /// Whether an overflow since the last call raised the PMI. The back end sends it as the
     /// [`Lvt`] says, and tells [`Tally::interrupt_delivered`].
     pub fn take_pmi(&mut self) -> bool {

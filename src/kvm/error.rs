@@ -1,0 +1,71 @@
+//! What can go wrong in the adapter.
+
+use std::io;
+
+use crate::profile::Arch;
+use crate::source::perf;
+
+/// Why the adapter could not do its job.
+///
+/// One that [`VcpuPmu`](super::VcpuPmu) returns because of what the guest did leaves the vCPU
+/// fit to run, but the guest's next counter read may fault.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A system call or an ioctl failed.
+    #[error("{call} failed: {cause}")]
+    System {
+        /// Its name.
+        call: &'static str,
+        /// What it returned.
+        cause: io::Error,
+    },
+    /// The host's KVM is too old.
+    #[error("this host's KVM lacks {0}; Linux 5.18 and later have all that is needed")]
+    MissingCapability(&'static str),
+    /// The settings ask for the host's counters, which cannot be had.
+    #[error(transparent)]
+    Perf(#[from] perf::Error),
+    /// The profile is for another architecture than the host's.
+    #[error("KVM cannot run a profile for {0} on this host")]
+    WrongArch(Arch),
+    /// The profile `host` met a processor whose PMU has no model.
+    #[error("there is no PMU model for processors by {0:?}")]
+    UnknownVendor(String),
+    /// The VMM named no way to trap the guest's counter reads.
+    #[error("the setting {0} must name a trap strategy")]
+    NoStrategy(&'static str),
+    /// The guest started a counter while it had no 64-bit #GP handler to hook.
+    #[error(
+        "the guest started a counter, but has no 64-bit #GP handler through which to serve RDPMC"
+    )]
+    NoHandler,
+    /// The guest's #GP handler is not one that may be patched.
+    #[error(
+        "the guest's #GP handler is not Linux's: at {address:#x} it has {code:02x?}, which will \
+         not be patched; set kvm.rdpmc=breakpoint"
+    )]
+    UnknownHandler {
+        /// The guest's virtual address of `code`.
+        address: u64,
+        /// What stands where the patch would go.
+        code: [u8; 4],
+    },
+    /// A vCPU had to be stopped, but its thread never called `after_run`.
+    #[error("a vCPU did not stop when kicked; is the kick signal blocked in its thread?")]
+    VcpuDidNotStop,
+}
+
+/// Names the call that an error came from.
+pub(super) trait During<T> {
+    fn during(self, call: &'static str) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
+    fn during(self, call: &'static str) -> Result<T, Error> {
+        self.map_err(|cause| Error::System {
+            call,
+            cause: cause.into(),
+        })
+    }
+}

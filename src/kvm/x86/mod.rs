@@ -1,0 +1,164 @@
+//! The adapter on x86-64: CPUID, the MSR filter, `RDPMC` and the local APIC.
+
+mod cpuid;
+mod guest;
+mod hook;
+mod vcpu;
+
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use kvm_bindings::{
+    KVM_CAP_PMU_CAPABILITY, KVM_CAP_X86_MSR_FILTER, KVM_CAP_X86_USER_SPACE_MSR,
+    KVM_MSR_EXIT_REASON_FILTER, KVM_PMU_CAP_DISABLE, kvm_enable_cap,
+};
+use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
+use libc::c_int;
+
+pub use cpuid::CpuidEntry;
+pub use vcpu::VcpuPmu;
+
+use super::error::{During, Error};
+use super::machine::{self, Machine};
+use super::{GuestRam, Notice};
+use crate::device::{Report, x86};
+use crate::profile::{Arch, Kind, Profile};
+
+/// A virtual machine in which KVM's own PMU is turned off, to make way for a [`VmPmu`].
+#[derive(Debug)]
+pub struct Claim(VmFd);
+
+impl Claim {
+    /// Claims `vm`, which was made from `kvm` and has no vCPU yet.
+    pub fn new(kvm: &impl AsRawFd, vm: &impl AsRawFd) -> Result<Self, Error> {
+        let vm = machine::own_vm(kvm, vm)?;
+        // KVM offers this only if it has a PMU to turn off.
+        let offered = vm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into());
+        if offered.cast_unsigned() & KVM_PMU_CAP_DISABLE != 0 {
+            enable(&vm, KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE)?;
+        }
+        Ok(Self(vm))
+    }
+}
+
+/// A virtual machine's PMU. Clones share it.
+///
+/// ```no_run
+/// use kvm_ioctls::Kvm;
+/// use vpmu::kvm::{Claim, CpuidEntry, GuestRam, VmPmu};
+/// use vpmu::profile::Profile;
+///
+/// # fn vmm(memory: impl GuestRam + 'static, mut cpuid: Vec<CpuidEntry>)
+/// # -> Result<(), Box<dyn std::error::Error>> {
+/// let kvm = Kvm::new()?;
+/// let vm = kvm.create_vm()?;
+/// let claim = Claim::new(&kvm, &vm)?;
+/// let mut vcpu = vm.create_vcpu(0)?;
+///
+/// let profile = Profile::load("host", &["kvm.rdpmc=patch".into()])?;
+/// let pmu = VmPmu::new(claim, &profile, &cpuid, memory, libc::SIGRTMIN() + 1)?;
+/// pmu.amend_cpuid(&mut cpuid);
+/// let entries: Vec<_> = cpuid.iter().map(Into::into).collect();
+/// vcpu.set_cpuid2(&kvm_bindings::CpuId::from_entries(&entries)?)?;
+///
+/// // On the vCPU's thread:
+/// let mut pmu = pmu.attach(&vcpu)?;
+/// loop {
+///     pmu.before_run()?;
+///     let exit = vcpu.run();
+///     if pmu.after_run(exit.is_ok())? {
+///         continue;
+///     }
+///     // The VMM's own exits, and EINTR.
+/// }
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct VmPmu {
+    machine: Arc<Machine>,
+    config: Arc<x86::Config>,
+}
+
+impl VmPmu {
+    /// Gives a claimed machine the PMU of `profile`, and routes its MSRs out of KVM.
+    ///
+    /// The profile `host` follows `cpuid`, which is any one vCPU's after the VMM's own changes.
+    /// The adapter handles `kick_signal` for the whole process, and vCPU threads must not block it.
+    pub fn new(
+        Claim(vm): Claim,
+        profile: &Profile,
+        cpuid: &[CpuidEntry],
+        memory: impl GuestRam + 'static,
+        kick_signal: c_int,
+    ) -> Result<Self, Error> {
+        if let Some(arch) = profile.arch.filter(|&arch| arch != Arch::X86_64) {
+            return Err(Error::WrongArch(arch));
+        }
+        if profile.kind != Kind::None && profile.kvm.rdpmc.is_none() {
+            return Err(Error::NoStrategy("kvm.rdpmc"));
+        }
+        let machine = Machine::new(vm, Box::new(memory), profile.kvm.clone(), kick_signal)?;
+        let config = match profile.kind {
+            Kind::Host => cpuid::matching_pmu(cpuid, machine.host.as_deref())?,
+            Kind::Described | Kind::None => profile.x86.clone(),
+        };
+        filter_msrs(&machine.vm, &config)?;
+        Ok(Self {
+            machine: Arc::new(machine),
+            config: Arc::new(config),
+        })
+    }
+
+    /// Announces the PMU in a vCPU's CPUID. It is the last step before `KVM_SET_CPUID2`.
+    pub fn amend_cpuid(&self, cpuid: &mut Vec<CpuidEntry>) {
+        cpuid::amend(&self.config, cpuid);
+    }
+
+    /// Gives `vcpu` its PMU. Call it on the thread that runs that vCPU, and no other.
+    pub fn attach(&self, vcpu: &impl AsRawFd) -> Result<VcpuPmu, Error> {
+        VcpuPmu::new(self, self.machine.own_vcpu(vcpu)?)
+    }
+
+    /// The events that the guest has used, and its interrupts.
+    pub fn report(&self) -> Report {
+        self.machine.report()
+    }
+
+    /// What the user should be told about the host's counters, so far.
+    pub fn notices(&self) -> Vec<Notice> {
+        self.machine.notices()
+    }
+}
+
+fn enable(vm: &VmFd, cap: u32, flags: u32) -> Result<(), Error> {
+    let cap = kvm_enable_cap {
+        cap,
+        args: [flags.into(), 0, 0, 0],
+        ..Default::default()
+    };
+    vm.enable_cap(&cap).during("KVM_ENABLE_CAP")
+}
+
+fn filter_msrs(vm: &VmFd, config: &x86::Config) -> Result<(), Error> {
+    /// A clear bit sends an MSR to user space. KVM reads whole words of the map.
+    static DENY: [u8; 64] = [0; 64];
+
+    let ranges: Vec<_> = config
+        .msr_ranges()
+        .map(|range| MsrFilterRange {
+            flags: MsrFilterRangeFlags::READ | MsrFilterRangeFlags::WRITE,
+            base: *range.start(),
+            msr_count: range.end() - range.start() + 1,
+            bitmap: &DENY,
+        })
+        .collect();
+    if ranges.is_empty() {
+        return Ok(());
+    }
+    if vm.check_extension_raw(KVM_CAP_X86_MSR_FILTER.into()) <= 0 {
+        return Err(Error::MissingCapability("MSR filters"));
+    }
+    enable(vm, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER)?;
+    vm.set_msr_filter(MsrFilterDefaultAction::ALLOW, &ranges)
+        .during("KVM_X86_SET_MSR_FILTER")
+}

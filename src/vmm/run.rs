@@ -1,0 +1,241 @@
+//! A running machine: a thread for each vCPU, and one for the event loop.
+
+use std::io::{self, ErrorKind};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
+use kvm_ioctls::{VcpuFd, VmFd};
+use libc::{c_int, c_void, siginfo_t};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
+use vmm_sys_util::signal::{Killable, register_signal_handler};
+
+use super::{Context, Error, Memory, Uart, arch};
+use crate::kvm::{Metrics, VmPmu};
+
+/// How long a thread waits before it looks again whether it should go on.
+const RETRY: Duration = Duration::from_millis(2);
+
+/// How a machine stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum End {
+    /// The guest turned it off.
+    PowerOff,
+    /// The guest reset it, or crashed a vCPU.
+    Reset,
+    /// [`Vmm::stop`] was called.
+    Stopped,
+}
+
+/// Tells a machine's threads to stop.
+struct Switch {
+    /// Whether the vCPUs must stop.
+    off: AtomicBool,
+    /// Whether output that nobody takes is given up.
+    abandoned: AtomicBool,
+    wake: EventFd,
+}
+
+impl Switch {
+    fn turn_off(&self) {
+        self.off.store(true, SeqCst);
+        // It fails only when it is about to overflow, and so is readable already.
+        let _ = self.wake.write(1);
+    }
+}
+
+/// Wakes the event loop when the switch is turned off.
+struct Wake(Arc<Switch>);
+
+impl MutEventSubscriber for Wake {
+    fn init(&mut self, ops: &mut EventOps) {
+        ops.add(Events::new(&self.0.wake, EventSet::IN))
+            .expect("a new eventfd can be polled");
+    }
+
+    fn process(&mut self, _: Events, _: &mut EventOps) {}
+}
+
+/// Turns the switch off however a thread ends.
+impl Drop for Wake {
+    fn drop(&mut self) {
+        self.0.turn_off();
+    }
+}
+
+/// All that the vCPUs share.
+pub(super) struct Board {
+    uarts: Vec<Arc<Mutex<Uart>>>,
+    pmu: VmPmu,
+    switch: Arc<Switch>,
+    _vm: VmFd,
+    _memory: Memory,
+}
+
+impl Board {
+    pub fn new(
+        vm: VmFd,
+        memory: Memory,
+        uarts: Vec<Arc<Mutex<Uart>>>,
+        pmu: VmPmu,
+    ) -> Result<Self, Error> {
+        let switch = Arc::new(Switch {
+            off: AtomicBool::new(false),
+            abandoned: AtomicBool::new(false),
+            wake: EventFd::new(EFD_CLOEXEC).context("eventfd")?,
+        });
+        Ok(Self {
+            uarts,
+            pmu,
+            switch,
+            _vm: vm,
+            _memory: memory,
+        })
+    }
+
+    /// The guest reads a register of the serial port `index`, if there is that port.
+    pub fn read_uart(&self, index: usize, register: u8) -> Option<u8> {
+        Some(lock(self.uarts.get(index)?).read(register))
+    }
+
+    /// The guest writes one. If it has sent far more than the port was ready for, it waits.
+    pub fn write_uart(&self, index: usize, register: u8, value: u8) {
+        let Some(uart) = self.uarts.get(index) else {
+            return;
+        };
+        while !lock(uart).write(register, value) && !self.switch.off.load(SeqCst) {
+            thread::sleep(RETRY);
+        }
+    }
+
+    fn run_vcpu(&self, mut vcpu: VcpuFd) -> Result<(End, Metrics), Error> {
+        let _turns_off = Wake(Arc::clone(&self.switch));
+        let mut pmu = self.pmu.attach(&vcpu)?;
+        while !self.switch.off.load(SeqCst) {
+            pmu.before_run()?;
+            let exit = vcpu.run();
+            if pmu.after_run(exit.is_ok())? {
+                continue;
+            }
+            match exit.map_err(io::Error::from) {
+                Ok(exit) => {
+                    if let Some(end) = arch::handle_exit(self, exit)? {
+                        return Ok((end, pmu.metrics()));
+                    }
+                }
+                // A signal, or the start-up message of a vCPU that was waiting for it.
+                Err(e) if matches!(e.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => {}
+                Err(error) => return Err(error).context("KVM_RUN"),
+            }
+        }
+        Ok((End::Stopped, pmu.metrics()))
+    }
+
+    fn run_events(&self) -> Result<(), event_manager::Error> {
+        let mut events = EventManager::<Box<dyn MutEventSubscriber>>::new()?;
+        events.add_subscriber(Box::new(Wake(Arc::clone(&self.switch))));
+        for uart in &self.uarts {
+            events.add_subscriber(Box::new(Arc::clone(uart)));
+        }
+        while !self.switch.off.load(SeqCst) {
+            events.run()?;
+        }
+        Ok(())
+    }
+
+    /// Runs the machine to its end, and then hands over the last of its output.
+    fn run(self: Arc<Self>, vcpus: Vec<VcpuFd>, stop_signal: c_int) -> Finished {
+        let spawn = |(index, vcpu)| {
+            let board = Arc::clone(&self);
+            spawn(format!("vcpu{index}"), move || board.run_vcpu(vcpu))
+        };
+        let threads: Vec<_> = vcpus.into_iter().enumerate().map(spawn).collect();
+        let events = match threads.iter().all(Result::is_ok) {
+            true => self.run_events().map_err(io::Error::other).context("epoll"),
+            false => Ok(()),
+        };
+        self.switch.turn_off();
+
+        let stop = |thread: Result<JoinHandle<_>, Error>| {
+            let thread = thread?;
+            // A signal that comes just before KVM_RUN is lost, so it is repeated.
+            while !thread.is_finished() {
+                let _ = thread.kill(stop_signal);
+                thread::sleep(RETRY);
+            }
+            join(thread)
+        };
+        let ends: Vec<_> = threads.into_iter().map(stop).collect();
+        let flushed = || self.uarts.iter().filter(|uart| !lock(uart).flush()).count() == 0;
+        while !flushed() && !self.switch.abandoned.load(SeqCst) {
+            thread::sleep(RETRY);
+        }
+
+        events?;
+        let (ends, metrics): (Vec<_>, _) = ends.into_iter().collect::<Result<_, _>>()?;
+        let end = ends.into_iter().find(|end| *end != End::Stopped);
+        Ok((end.unwrap_or(End::Stopped), metrics))
+    }
+}
+
+type Finished = Result<(End, Vec<Metrics>), Error>;
+
+/// A machine that has been started. Dropping it stops it.
+pub struct Vmm {
+    pmu: VmPmu,
+    switch: Wake,
+    thread: JoinHandle<Finished>,
+}
+
+impl Vmm {
+    pub(super) fn run(board: Board, vcpus: Vec<VcpuFd>, stop_signal: c_int) -> Result<Self, Error> {
+        extern "C" fn interrupt(_: c_int, _: *mut siginfo_t, _: *mut c_void) {}
+
+        register_signal_handler(stop_signal, interrupt).context("sigaction")?;
+        let (pmu, switch) = (board.pmu.clone(), Wake(Arc::clone(&board.switch)));
+        let thread = spawn("vmm".into(), move || {
+            Arc::new(board).run(vcpus, stop_signal)
+        })?;
+        Ok(Self {
+            pmu,
+            switch,
+            thread,
+        })
+    }
+
+    /// The machine's PMU, for its report.
+    pub fn pmu(&self) -> &VmPmu {
+        &self.pmu
+    }
+
+    /// Stops the machine, even if some of its output has not been taken.
+    pub fn stop(&self) {
+        self.switch.0.abandoned.store(true, SeqCst);
+        self.switch.0.turn_off();
+    }
+
+    /// Waits until the machine has stopped. Returns how, and what the PMU cost each vCPU.
+    pub fn wait(self) -> Result<(End, Vec<Metrics>), Error> {
+        join(self.thread)
+    }
+}
+
+fn spawn<T: Send + 'static>(
+    name: String,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>, Error> {
+    let thread = thread::Builder::new().name(name).spawn(work);
+    thread.context("starting a thread")
+}
+
+fn join<T>(thread: JoinHandle<T>) -> T {
+    let result = thread.join();
+    result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn lock(uart: &Mutex<Uart>) -> MutexGuard<'_, Uart> {
+    uart.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,52 @@
+//! The guest's CPUID: the host's, as one socket of single-threaded cores.
+
+use kvm_bindings::KVM_MAX_CPUID_ENTRIES;
+use kvm_ioctls::{Cap, Kvm};
+
+use crate::kvm::CpuidEntry;
+use crate::vmm::{Context, Error};
+
+/// The CPUID of vCPU `index` of `cpus`, before the PMU is added.
+pub fn for_vcpu(kvm: &Kvm, index: u8, cpus: u8) -> Result<Vec<CpuidEntry>, Error> {
+    const VMX: u32 = 1 << 5;
+    const TSC_DEADLINE: u32 = 1 << 24;
+    const HYPERVISOR: u32 = 1 << 31;
+    const HTT: u32 = 1 << 28;
+    const SVM: u32 = 1 << 2;
+
+    let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES);
+    let supported = supported.context("KVM_GET_SUPPORTED_CPUID")?;
+    let mut entries: Vec<CpuidEntry> = supported.as_slice().iter().map(Into::into).collect();
+    // Without the topology leaves, the guest goes by the core counts set below.
+    entries.retain(|entry| !matches!(entry.leaf, 0x1f | 0x8000_0026));
+
+    let (id, cpus) = (u32::from(index), u32::from(cpus));
+    let id_bits = cpus.next_power_of_two().ilog2();
+    for CpuidEntry {
+        leaf, registers: r, ..
+    } in &mut entries
+    {
+        match leaf {
+            1 => {
+                r.ebx = r.ebx & 0xffff | cpus << 16 | id << 24;
+                r.ecx = r.ecx & !VMX | HYPERVISOR;
+                if kvm.check_extension(Cap::TscDeadlineTimer) {
+                    r.ecx |= TSC_DEADLINE;
+                }
+                r.edx |= HTT;
+            }
+            // Cache properties: all cores share the third level, and nothing else.
+            4 | 0x8000_001d if r.eax != 0 => {
+                let sharers = if r.eax >> 5 & 7 == 3 { cpus } else { 1 };
+                let cores = if *leaf == 4 { cpus.min(64) } else { 1 };
+                r.eax = r.eax & 0x3fff | (sharers - 1) << 14 | (cores - 1) << 26;
+            }
+            0xb => (r.eax, r.ebx, r.ecx, r.edx) = (0, 0, 0, id),
+            0x8000_0001 => r.ecx &= !SVM,
+            0x8000_0008 => r.ecx = id_bits << 12 | (cpus - 1),
+            0x8000_001e => (r.eax, r.ebx, r.ecx) = (id, id, 0),
+            _ => {}
+        }
+    }
+    Ok(entries)
+}

@@ -1,0 +1,212 @@
+//! The guests of `x86.s`, and what each must find.
+
+use std::io::{Read, Write};
+use std::num::NonZeroU8;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use libtest_mimic::Trial;
+use vpmu::device::{Provenance, Report};
+use vpmu::kvm::{self, Metrics};
+use vpmu::profile::Profile;
+use vpmu::vmm::{self, Boot, Config, End, Vmm};
+
+std::arch::global_asm!(include_str!("x86.s"), options(raw));
+
+unsafe extern "C" {
+    safe static GUESTS_START: u8;
+    safe static GUESTS_END: u8;
+    safe static REGISTERS: u8;
+    safe static KERNEL_RDPMC: u8;
+    safe static USER_RDPMC: u8;
+    safe static MOVED_HANDLER: u8;
+    safe static FOREIGN_HANDLER: u8;
+    safe static SINGLE_STEP: u8;
+    safe static NO_COUNTER: u8;
+    safe static STOPPED_COUNTER: u8;
+    safe static NMI_PMIS: u8;
+    safe static VECTORED_PMIS: u8;
+    safe static MASKED_PMI: u8;
+    safe static PERIOD_OF_ONE: u8;
+}
+
+const PATCH: &str = "kvm.rdpmc=patch";
+const BREAKPOINT: &str = "kvm.rdpmc=breakpoint";
+/// What the guests write to a counter that stands still.
+const STILL: u64 = 0x1234_5678_9abc;
+const USER_CS: u64 = 0x2b;
+
+/// Makes a trial of each function, for each `setting`.
+macro_rules! trials {
+    ($settings:expr; $($test:ident),* $(,)?) => {
+        $settings.into_iter().flat_map(|setting| [$(
+            Trial::test(format!("{} ({setting})", stringify!($test)), move || {
+                $test(setting);
+                Ok(())
+            })
+        ),*])
+    };
+}
+
+pub fn trials() -> impl Iterator<Item = Trial> {
+    let both = trials!([PATCH, BREAKPOINT];
+        rdpmc_keeps_the_flags_and_real_faults_reach_the_guest,
+        user_rdpmc_needs_cr4_pce_and_stays_in_ring_3,
+        the_hook_follows_a_new_handler,
+        the_guest_can_single_step,
+    );
+    let patch = trials!([PATCH];
+        reserved_bits_are_ignored_and_a_missing_counter_faults,
+        a_foreign_handler_is_never_patched,
+        without_a_running_counter_there_are_no_exits_or_kicks,
+        pmis_come_no_earlier_than_their_period,
+        a_masked_pmi_is_not_delivered,
+    );
+    let breakpoint = trials!([BREAKPOINT]; a_foreign_handler_can_take_a_breakpoint);
+    let limited = trials!(["kvm.max_interrupt_rate=500"];
+        a_period_of_one_makes_progress_under_the_ceiling);
+    both.chain(patch).chain(breakpoint).chain(limited)
+}
+
+fn reserved_bits_are_ignored_and_a_missing_counter_faults(setting: &str) {
+    let results = run(&REGISTERS, setting).results;
+    assert_eq!(results, [(1 << 48) - 1, 0xc0, 0, 0, 2]);
+}
+
+fn rdpmc_keeps_the_flags_and_real_faults_reach_the_guest(setting: &str) {
+    assert_eq!(run(&KERNEL_RDPMC, setting).results, [STILL, 1, 0, 2]);
+}
+
+fn user_rdpmc_needs_cr4_pce_and_stays_in_ring_3(setting: &str) {
+    assert_eq!(run(&USER_RDPMC, setting).results, [1, STILL, USER_CS, 1]);
+}
+
+fn the_hook_follows_a_new_handler(setting: &str) {
+    assert_eq!(run(&MOVED_HANDLER, setting).results, [STILL, 0]);
+}
+
+fn the_guest_can_single_step(setting: &str) {
+    assert_eq!(run(&SINGLE_STEP, setting).results, [1]);
+}
+
+fn a_foreign_handler_is_never_patched(setting: &str) {
+    let error = try_run(&FOREIGN_HANDLER, setting).unwrap_err();
+    let refused = matches!(error, vmm::Error::Pmu(kvm::Error::UnknownHandler { .. }));
+    assert!(refused, "{error}");
+}
+
+fn a_foreign_handler_can_take_a_breakpoint(setting: &str) {
+    assert_eq!(run(&FOREIGN_HANDLER, setting).results, [STILL, 0]);
+}
+
+fn without_a_running_counter_there_are_no_exits_or_kicks(setting: &str) {
+    assert_eq!(run(&NO_COUNTER, setting).metrics, Metrics::default());
+    // While it runs, this counter has the vCPU kicked each millisecond.
+    let Metrics { exits, kicks, .. } = run(&STOPPED_COUNTER, setting).metrics;
+    assert!(exits == 2 && kicks < 20, "{exits} exits and {kicks} kicks");
+}
+
+fn pmis_come_no_earlier_than_their_period(setting: &str) {
+    for guest in [&NMI_PMIS, &VECTORED_PMIS] {
+        let Run {
+            results, report, ..
+        } = run(guest, setting);
+        assert!(results[0] >= 5 * 10_000_000, "took {} cycles", results[0]);
+        assert!(report.interrupts.delivered >= 5, "{report:?}");
+        assert_eq!(report.events[0].name, "cycles");
+        assert_eq!(report.events[0].provenance, Provenance::Modelled);
+    }
+}
+
+fn a_masked_pmi_is_not_delivered(setting: &str) {
+    let Run {
+        results, report, ..
+    } = run(&MASKED_PMI, setting);
+    let interrupts = report.interrupts;
+    assert_eq!(
+        (results[0], interrupts.raised, interrupts.delivered),
+        (0, 1, 0)
+    );
+}
+
+fn a_period_of_one_makes_progress_under_the_ceiling(setting: &str) {
+    let start = Instant::now();
+    let run = run(&PERIOD_OF_ONE, setting);
+    assert!(run.results[0] > 2000, "only {} rounds", run.results[0]);
+    // 200 interrupts at 500 a second, less the burst that may come early.
+    assert!(start.elapsed() > Duration::from_millis(360), "{run:?}");
+}
+
+#[derive(Debug)]
+struct Run {
+    results: Vec<u64>,
+    report: Report,
+    metrics: Metrics,
+}
+
+fn run(entry: &u8, setting: &str) -> Run {
+    try_run(entry, setting).unwrap()
+}
+
+fn try_run(entry: &u8, setting: &str) -> Result<Run, vmm::Error> {
+    let mut kernel = tempfile::tempfile().unwrap();
+    kernel.write_all(&elf(entry)).unwrap();
+    let (mut ours, theirs) = UnixStream::pair().unwrap();
+    let settings = ["kvm.source=runtime", setting].map(String::from);
+    let vmm = Vmm::start(Config {
+        boot: Boot {
+            kernel,
+            initrd: None,
+            command_line: String::new(),
+        },
+        cpus: NonZeroU8::MIN,
+        memory: 2 << 20,
+        serial: vec![theirs.into()],
+        profile: Profile::load("amd-zen4", &settings).unwrap(),
+    })?;
+
+    let mut output = Vec::new();
+    ours.set_read_timeout(Some(Duration::from_secs(60)))
+        .unwrap();
+    ours.read_to_end(&mut output).expect("the guest hangs");
+    let report = vmm.pmu().report();
+    let (end, metrics) = vmm.wait()?;
+    assert_eq!(end, End::PowerOff, "after {output:x?}");
+    let results = output
+        .as_chunks()
+        .0
+        .iter()
+        .map(|word| u64::from_le_bytes(*word));
+    Ok(Run {
+        results: results.collect(),
+        report,
+        metrics: metrics[0],
+    })
+}
+
+/// An ELF file with all the guests in one segment, which starts at `entry`.
+fn elf(entry: &u8) -> Vec<u8> {
+    const LOAD: u64 = 1 << 20;
+    const HEADERS: u64 = 64 + 56;
+
+    let start = &raw const GUESTS_START;
+    let offset = |symbol: *const u8| symbol.addr() - start.addr();
+    // SAFETY: the two symbols enclose one read-only piece of this program.
+    let code = unsafe { std::slice::from_raw_parts(start, offset(&GUESTS_END)) };
+    let (entry, size) = (LOAD + offset(entry) as u64, code.len() as u64);
+    let magic = u64::from_le_bytes(*b"\x7fELF\x02\x01\x01\0");
+    // An x86-64 executable, with one program header of 56 bytes after this header of 64.
+    let file = [
+        magic,
+        0,
+        1 << 32 | 62 << 16 | 2,
+        entry,
+        64,
+        0,
+        56 << 48 | 64 << 32,
+        1,
+    ];
+    let segment = [7 << 32 | 1, HEADERS, LOAD, LOAD, size, size, 1];
+    let headers = file.into_iter().chain(segment).flat_map(u64::to_le_bytes);
+    headers.chain(code.iter().copied()).collect()
+}
