@@ -1,7 +1,7 @@
 //! The commands that boot nothing: `fetch`, `list`, `qemu-args` and `doctor`.
 
 use std::fmt::Write;
-use std::fs::{self, File};
+use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 
@@ -10,8 +10,8 @@ use clap::{Args, ValueEnum};
 use serde_json::{Value, json};
 use strum::VariantArray;
 
-use super::backend::kernel_command_line;
 use super::backend::tcg::{self, Board, Tcg};
+use super::backend::{kernel_command_line, kvm};
 use super::cache::Cache;
 use super::image::qemu::Qemu;
 use super::image::{Images, initramfs, kernel};
@@ -155,7 +155,8 @@ pub fn doctor() -> Result<String> {
             ),
         ]);
     }
-    rows.push(["kvm".to_owned(), kvm()]);
+    let kvm = kvm::usable().map_or_else(|error| format!("no: {error:#}"), |()| "yes".to_owned());
+    rows.push(["kvm".to_owned(), kvm]);
     rows.push(["host counters".to_owned(), host_counters()]);
     Ok(table(rows))
 }
@@ -164,22 +165,6 @@ fn signatures() -> &'static str {
     match Command::new("gpgv").arg("--version").output() {
         Ok(_) => "yes, with gpgv",
         Err(_) => "no, so nothing can be fetched: install the package gpgv or gnupg",
-    }
-}
-
-fn kvm() -> String {
-    // A paravirtual /dev/kvm exists without these flags, and cannot boot Linux.
-    let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    if cfg!(target_arch = "x86_64")
-        && !cpu
-            .split_whitespace()
-            .any(|flag| flag == "vmx" || flag == "svm")
-    {
-        return "no: the CPU shows neither vmx nor svm. Enable virtualization, or use --accel nested-kvm".to_owned();
-    }
-    match File::options().read(true).write(true).open("/dev/kvm") {
-        Ok(_) => "yes".to_owned(),
-        Err(error) => format!("no: /dev/kvm: {error}. Load KVM's module, and join the group kvm"),
     }
 }
 

@@ -49,6 +49,9 @@ enum Command {
     QemuArgs(options::PmuOptions),
     /// Say what this host can do, and how to get what it lacks.
     Doctor,
+    /// Be the first process of the machine that `--accel nested-kvm` boots.
+    #[command(hide = true)]
+    NestedRig,
 }
 
 /// Runs the `vpmu` command with this process's arguments.
@@ -66,6 +69,7 @@ pub fn main() -> ExitCode {
         Command::Fetch(fetch) => fetch.text().and_then(print),
         Command::List(list) => list.text().and_then(print),
         Command::QemuArgs(options) => info::qemu_args(&options).and_then(print),
+        Command::NestedRig => backend::rig::main(),
         Command::Doctor => info::doctor().and_then(print),
     };
     ExitCode::from(result.unwrap_or_else(|error| {

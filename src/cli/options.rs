@@ -58,7 +58,7 @@ impl PmuOptions {
     pub fn target(&self, accel: Accel) -> Result<Target> {
         let arch = self.arch.map_or_else(host_arch, Ok)?;
         let default = match (accel, arch) {
-            (Accel::Kvm, _) => "host",
+            (Accel::Kvm | Accel::NestedKvm, _) => "host",
             (_, Arch::X86_64) => "amd-zen4",
             (_, Arch::Aarch64) => "arm-pmuv3",
             (_, Arch::S390x) => "s390-z15",

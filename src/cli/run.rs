@@ -126,15 +126,17 @@ pub fn execute(target: &Target, options: &RunOptions) -> Result<Outcome> {
             kernel: &kernel,
             initramfs: &initramfs.path(),
             memory,
-            ports,
+            ports: ports.into(),
         })
     })?;
     let (status, device) = conclude(end, log, device)?;
 
     let mut packages = Vec::new();
-    for image in [kernel.image.as_ref(), Some(&userland), backend.image()]
-        .into_iter()
-        .flatten()
+    for image in kernel
+        .image
+        .iter()
+        .chain([&userland])
+        .chain(backend.images())
     {
         packages.extend(image.packages()?);
     }

@@ -198,7 +198,8 @@ impl Session {
     }
 }
 
-fn watch_console(port: UnixStream, mut file: Option<File>, show: bool) -> Result<Log> {
+/// Reads a console to its end. It is copied to `file`, and with `show` to standard output.
+pub fn watch_console(port: UnixStream, mut file: Option<File>, show: bool) -> Result<Log> {
     let mut log = Log::default();
     let mut buffer = [0; 4096];
     loop {

@@ -22,7 +22,7 @@ use vmm_sys_util::signal::SIGRTMIN;
 
 pub use boot::Boot;
 pub use error::Error;
-pub use run::{End, Vmm};
+pub use run::{End, Stopper, Vmm};
 
 use crate::profile::Profile;
 use error::Context;

@@ -26,7 +26,7 @@ pub enum End {
     PowerOff,
     /// The guest reset it, or crashed a vCPU.
     Reset,
-    /// [`Vmm::stop`] was called.
+    /// [`Stopper::stop`] was called.
     Stopped,
 }
 
@@ -211,15 +211,26 @@ impl Vmm {
         &self.pmu
     }
 
-    /// Stops the machine, even if some of its output has not been taken.
-    pub fn stop(&self) {
-        self.switch.0.abandoned.store(true, SeqCst);
-        self.switch.0.turn_off();
+    /// A handle by which any thread can stop the machine.
+    pub fn stopper(&self) -> Stopper {
+        Stopper(Arc::clone(&self.switch.0))
     }
 
     /// Waits until the machine has stopped. Returns how, and what the PMU cost each vCPU.
     pub fn wait(self) -> Result<(End, Vec<Metrics>), Error> {
         join(self.thread)
+    }
+}
+
+/// Stops a machine.
+#[derive(Clone)]
+pub struct Stopper(Arc<Switch>);
+
+impl Stopper {
+    /// Stops the machine, even if some of its output has not been taken.
+    pub fn stop(&self) {
+        self.0.abandoned.store(true, SeqCst);
+        self.0.turn_off();
     }
 }
 

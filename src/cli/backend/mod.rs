@@ -1,16 +1,20 @@
 //! What runs a guest. A back end boots a kernel with some ports attached, and stops it when told.
 
+pub mod kvm;
+mod nested;
+pub mod rig;
 pub mod tcg;
 
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
 use super::image::initramfs::INIT;
 use super::image::kernel::Kernel;
 use super::image::{Image, Images};
 use super::options::{Accel, RunOptions, Target};
-use super::transport::{Ports, Transport};
+use super::transport::Transport;
 use crate::device::Report;
 
 /// For every guest.
@@ -34,7 +38,7 @@ pub struct Launch<'a> {
     /// Its memory, in bytes.
     pub memory: u64,
     /// The machine's ends of its ports. They must close when it stops, for whatever reason.
-    pub ports: Ports,
+    pub ports: Vec<UnixStream>,
 }
 
 /// The kernel's command line. `machine` has the back end's own arguments, `console=` among them.
@@ -50,9 +54,9 @@ pub trait Backend {
     /// How the streams reach a guest that boots `kernel`.
     fn transport(&self, kernel: &Kernel) -> Transport;
 
-    /// The cached image that the back end itself runs from, if any.
-    fn image(&self) -> Option<&Image> {
-        None
+    /// The cached images that the back end itself runs from.
+    fn images(&self) -> Vec<&Image> {
+        Vec::new()
     }
 
     /// Boots a machine. A guest's reboot or power-off must stop it.
@@ -60,7 +64,7 @@ pub trait Backend {
 }
 
 /// A machine that has been started.
-pub trait Machine {
+pub trait Machine: Send {
     /// Stops the machine if it still runs, and says what its devices did.
     fn stop(self: Box<Self>) -> Result<Report>;
 }
@@ -73,6 +77,7 @@ pub fn select(
 ) -> Result<Box<dyn Backend>> {
     match target.accel {
         Accel::Auto | Accel::Tcg => Ok(Box::new(tcg::Tcg::new(target.arch, options, images)?)),
-        Accel::Kvm | Accel::NestedKvm => bail!("this build has no KVM back end; use --accel tcg"),
+        Accel::Kvm => Ok(Box::new(kvm::Kvm::new(target, options)?)),
+        Accel::NestedKvm => Ok(Box::new(nested::Nested::new(target, options, images)?)),
     }
 }

@@ -134,8 +134,8 @@ impl Backend for Tcg {
         }
     }
 
-    fn image(&self) -> Option<&Image> {
-        self.qemu.image.as_ref()
+    fn images(&self) -> Vec<&Image> {
+        self.qemu.image.iter().collect()
     }
 
     fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
@@ -168,10 +168,7 @@ impl Backend for Tcg {
             "-m",
             &format!("{}M", memory >> 20),
         ])
-        .args([
-            OsStr::new("-kernel"),
-            kernel.vmlinux.as_ref().unwrap_or(&kernel.file).as_ref(),
-        ])
+        .args([OsStr::new("-kernel"), kernel.quickest().as_ref()])
         .args([OsStr::new("-initrd"), initramfs.as_ref()])
         .args(["-append", &kernel_command_line(options, board.kernel)]);
 

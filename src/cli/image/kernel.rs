@@ -45,6 +45,13 @@ pub struct Kernel {
     pub image: Option<Image>,
 }
 
+impl Kernel {
+    /// The file that boots soonest.
+    pub fn quickest(&self) -> &Path {
+        self.vmlinux.as_ref().unwrap_or(&self.file)
+    }
+}
+
 /// The names that `--kernel` takes for `arch`.
 pub fn series(arch: Arch) -> Vec<&'static str> {
     CATALOG

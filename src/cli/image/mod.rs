@@ -5,6 +5,7 @@ pub mod initramfs;
 pub mod kernel;
 mod modules;
 pub mod qemu;
+pub mod rig;
 mod tree;
 
 use std::collections::HashMap;

@@ -126,6 +126,13 @@ impl<'a> Modules<'a> {
         }
     }
 
+    /// The contents of the picked modules, each after those that it needs.
+    pub fn in_loading_order(self) -> impl Iterator<Item = Vec<u8>> {
+        let mut modules: Vec<_> = self.picked.into_values().collect();
+        modules.sort_by_key(|module| module.needs.len());
+        modules.into_iter().map(|module| module.data)
+    }
+
     /// The module's contents. The host decompresses far faster than an emulated guest.
     fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
         let open = |extension| {

@@ -1,0 +1,134 @@
+//! The reference VMM, on this host's KVM.
+
+use std::fs::{self, File};
+use std::num::NonZeroU8;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::{Backend, Launch, Machine, kernel_command_line};
+use crate::cli::image::kernel::Kernel;
+use crate::cli::options::{RunOptions, Target};
+use crate::cli::transport::Transport;
+use crate::cli::{host_arch, note};
+use crate::device::Report;
+use crate::profile::Profile;
+use crate::vmm::{Boot, Config, Vmm};
+
+/// Why this host's KVM cannot boot Linux, if it cannot.
+pub fn usable() -> Result<()> {
+    // A paravirtual /dev/kvm exists without these flags, and cannot boot Linux.
+    let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let mut flags = cpu.split_whitespace();
+    ensure!(
+        !cfg!(target_arch = "x86_64") || flags.any(|flag| flag == "vmx" || flag == "svm"),
+        "the CPU shows neither vmx nor svm. Enable virtualization, or use --accel nested-kvm"
+    );
+    let device = File::options().read(true).write(true).open("/dev/kvm");
+    device.context("cannot open /dev/kvm. Load KVM's module, and join the group kvm")?;
+    Ok(())
+}
+
+/// The KVM back end.
+pub struct Kvm;
+
+impl Kvm {
+    /// Checks that this host can run `target` as `options` ask.
+    pub fn new(target: &Target, options: &RunOptions) -> Result<Self> {
+        ensure!(
+            options.qemu.is_none() && options.qemu_arg.is_empty(),
+            "--accel kvm uses no QEMU, so it takes neither --qemu nor --qemu-arg"
+        );
+        let (guest, host) = (target.arch, host_arch()?);
+        ensure!(guest == host, "KVM cannot run {guest} guests on {host}");
+        usable().context("cannot use KVM")?;
+        Ok(Self)
+    }
+}
+
+impl Backend for Kvm {
+    fn transport(&self, _: &Kernel) -> Transport {
+        Transport::Uart
+    }
+
+    fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
+        let plan = Plan::of(&launch)?;
+        let ports = launch.ports.into_iter().map(Into::into).collect();
+        Ok(Box::new(plan.start(
+            launch.kernel.quickest(),
+            launch.initramfs,
+            ports,
+        )?))
+    }
+}
+
+impl Machine for Vmm {
+    fn stop(self: Box<Self>) -> Result<Report> {
+        self.stopper().stop();
+        Ok(Account::of(*self)?.tell())
+    }
+}
+
+/// All that the VMM is told but its files.
+#[derive(Deserialize, Serialize)]
+pub struct Plan {
+    cpus: NonZeroU8,
+    memory: u64,
+    command_line: String,
+    profile: Profile,
+}
+
+impl Plan {
+    /// The plan for `launch`.
+    pub fn of(launch: &Launch) -> Result<Self> {
+        Ok(Self {
+            cpus: launch.options.cpus.try_into()?,
+            memory: launch.memory,
+            command_line: kernel_command_line(launch.options, "console=ttyS0 pci=off"),
+            profile: launch.target.profile.clone(),
+        })
+    }
+
+    /// Boots the machine.
+    pub fn start(self, kernel: &Path, initramfs: &Path, serial: Vec<OwnedFd>) -> Result<Vmm> {
+        let open = |path: &Path| File::open(path).with_context(|| format!("cannot open {path:?}"));
+        Ok(Vmm::start(Config {
+            boot: Boot {
+                kernel: open(kernel)?,
+                initrd: Some(open(initramfs)?),
+                command_line: self.command_line,
+            },
+            cpus: self.cpus,
+            memory: self.memory,
+            serial,
+            profile: self.profile,
+        })?)
+    }
+}
+
+/// What the VMM has to say once its machine has stopped.
+#[derive(Deserialize, Serialize)]
+pub struct Account {
+    report: Report,
+    notices: Vec<String>,
+}
+
+impl Account {
+    /// Waits until `vmm` has stopped.
+    pub fn of(vmm: Vmm) -> Result<Self> {
+        let pmu = vmm.pmu().clone();
+        vmm.wait()?;
+        Ok(Self {
+            report: pmu.report(),
+            notices: pmu.notices().iter().map(ToString::to_string).collect(),
+        })
+    }
+
+    /// Gives the user the notices, and returns the report.
+    pub fn tell(self) -> Report {
+        self.notices.iter().for_each(note);
+        self.report
+    }
+}

@@ -1,0 +1,181 @@
+//! The KVM back end inside a TCG guest, the rig, whose own PMU is the plugin.
+//!
+//! This very program is the rig's first process: [`super::rig`] is that end. The rig's port 0 is
+//! its own console, 1 to 4 are the inner machine's ports, and 5 is for control. On that, the rig
+//! sends an empty line once it is up, and a [`Reply`] once the inner machine has stopped. Any byte
+//! from the host stops it.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::kvm::Plan;
+use super::rig::{self, Reply};
+use super::tcg::Tcg;
+use super::{Backend, Launch, Machine};
+use crate::cli::console::Log;
+use crate::cli::host_arch;
+use crate::cli::image::kernel::Kernel;
+use crate::cli::image::rig::RigFiles;
+use crate::cli::image::{Image, Images};
+use crate::cli::options::{Accel, RunOptions, Target};
+use crate::cli::session::watch_console;
+use crate::cli::transport::Transport;
+use crate::device::Report;
+use crate::profile::{Arch, Kind, Profile, SourceChoice};
+
+/// The rig holds nothing to protect, so it does without defences that slow each exit. And because
+/// its interrupts are slow, its perf would throttle the adapter's events, which loses counts.
+const KERNEL_ARGUMENTS: &str = "mitigations=off init_on_alloc=0 \
+    sysctl.kernel.perf_cpu_time_max_percent=0";
+/// The memory that the rig needs beyond its files and its guest's.
+const OWN_MEMORY: u64 = 192 << 20;
+/// How long a rig that is up gets to stop its machine and reply.
+const GRACE: Duration = Duration::from_secs(30);
+/// Longer than any reply.
+const REPLY_LIMIT: u64 = 1 << 20;
+
+/// The nested back end.
+pub struct Nested {
+    tcg: Tcg,
+    kernel: Kernel,
+    target: Target,
+    modules: &'static [&'static str],
+}
+
+impl Nested {
+    /// Finds or fetches what makes a rig for `inner`.
+    pub fn new(inner: &Target, options: &RunOptions, images: &mut Images) -> Result<Self> {
+        let arch = inner.arch;
+        let (pmu, modules) = match arch {
+            Arch::X86_64 => ("amd-zen4", &["kvm_amd"]),
+            _ => bail!("--accel nested-kvm cannot run {arch} guests"),
+        };
+        let host = host_arch()?;
+        ensure!(
+            arch == host,
+            "--accel nested-kvm cannot run {arch} guests on {host}"
+        );
+        let counts = inner.profile.kind != Kind::None;
+        let counts = counts && inner.profile.kvm.source != SourceChoice::Runtime;
+        Ok(Self {
+            tcg: Tcg::new(arch, options, images)?,
+            kernel: images.kernel(arch, None)?,
+            target: Target {
+                profile: Profile::load(if counts { pmu } else { "none" }, &[])?,
+                arch,
+                accel: Accel::Tcg,
+            },
+            modules,
+        })
+    }
+}
+
+impl Backend for Nested {
+    fn transport(&self, _: &Kernel) -> Transport {
+        Transport::Uart
+    }
+
+    fn images(&self) -> Vec<&Image> {
+        self.tcg
+            .images()
+            .into_iter()
+            .chain(&self.kernel.image)
+            .collect()
+    }
+
+    fn start(&self, inner: Launch) -> Result<Box<dyn Machine>> {
+        let initramfs = RigFiles {
+            modules: self.modules,
+            plan: serde_json::to_vec(&Plan::of(&inner)?)?,
+            kernel: inner.kernel.quickest(),
+            initramfs: inner.initramfs,
+        }
+        .pack(self.target.arch, &self.kernel)?;
+        let files = initramfs.file().metadata()?.len();
+
+        let (console, rig_console) = UnixStream::pair()?;
+        let (control, rig_control) = UnixStream::pair()?;
+        let ports = [rig_console]
+            .into_iter()
+            .chain(inner.ports)
+            .chain([rig_control]);
+        let machine = self.tcg.start(Launch {
+            target: &self.target,
+            options: &RunOptions {
+                cpus: inner.options.cpus,
+                append: vec![format!("{KERNEL_ARGUMENTS} {}", rig::ARGUMENTS)],
+                qemu_arg: inner.options.qemu_arg.clone(),
+                ..RunOptions::default()
+            },
+            kernel: &self.kernel,
+            initramfs: &initramfs.path(),
+            memory: OWN_MEMORY + 2 * files + inner.memory + inner.memory / 32,
+            ports: ports.collect(),
+        })?;
+
+        let (sender, outcome) = mpsc::channel();
+        let up = Arc::new(AtomicBool::new(false));
+        let rig = Rig {
+            control: control.try_clone()?,
+            up: Arc::clone(&up),
+            outcome,
+        };
+        thread::spawn(move || {
+            // QEMU opens the file after it has been started.
+            let _initramfs = initramfs;
+            sender.send(attend(machine, console, control, &up))
+        });
+        Ok(Box::new(rig))
+    }
+}
+
+/// Waits for the rig's reply, and then stops it, which closes the inner machine's ports.
+fn attend(
+    machine: Box<dyn Machine>,
+    console: UnixStream,
+    control: UnixStream,
+    up: &AtomicBool,
+) -> Result<Report> {
+    let log = thread::spawn(|| watch_console(console, None, false));
+    let mut lines = BufReader::new(control.take(REPLY_LIMIT)).lines();
+    up.store(lines.next().is_some(), SeqCst);
+    let reply = lines.next().and_then(Result::ok);
+    machine.stop()?;
+    match reply.and_then(|line| serde_json::from_str::<Reply>(&line).ok()) {
+        Some(reply) => Ok(reply.map_err(|message| anyhow!(message))?.tell()),
+        None => {
+            let Log { mut tail, .. } =
+                log.join().ok().context("cannot read the rig's console")??;
+            let tail = tail.make_contiguous().join("\n");
+            bail!("the machine that runs KVM failed. Its console ended with:\n{tail}")
+        }
+    }
+}
+
+struct Rig {
+    control: UnixStream,
+    up: Arc<AtomicBool>,
+    outcome: Receiver<Result<Report>>,
+}
+
+impl Machine for Rig {
+    fn stop(mut self: Box<Self>) -> Result<Report> {
+        if self.up.load(SeqCst) {
+            // A rig that has replied already is gone.
+            let _ = self.control.write_all(b"\n");
+            if let Ok(outcome) = self.outcome.recv_timeout(GRACE) {
+                return outcome;
+            }
+        }
+        let _ = self.control.shutdown(Shutdown::Read);
+        self.outcome.recv()?
+    }
+}

@@ -1,0 +1,70 @@
+//! The first process of the machine that [`super::nested`] boots.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::mount::{MountFlags, mount};
+use rustix::system::finit_module;
+
+use super::kvm::{Account, Plan};
+use crate::cli::image::rig::{INITRAMFS, KERNEL, MODULES, PLAN};
+
+/// The end of the rig's kernel command line, which the kernel hands to this process.
+pub const ARGUMENTS: &str = "LD_LIBRARY_PATH=/usr/lib -- nested-rig";
+const CONTROL_PORT: u8 = 5;
+
+/// How the inner machine ended. It is sent as one line of JSON.
+pub type Reply = Result<Account, String>;
+
+/// Runs the inner machine, replies, and waits to be stopped.
+pub fn main() -> Result<u8> {
+    ensure!(
+        std::process::id() == 1,
+        "only --accel nested-kvm may run this command"
+    );
+    mount("dev", "/dev", "devtmpfs", MountFlags::empty(), None).context("cannot mount /dev")?;
+    for path in (0..).map(|index| format!("{MODULES}/{index}")) {
+        let Ok(module) = File::open(&path) else { break };
+        finit_module(module, c"", 0).with_context(|| format!("cannot load {path}"))?;
+    }
+
+    let mut control = port(CONTROL_PORT)?;
+    writeln!(control)?;
+    let reply: Reply = run(control.try_clone()?).map_err(|error| format!("{error:#}"));
+    control.write_all((serde_json::to_string(&reply)? + "\n").as_bytes())?;
+    loop {
+        thread::park();
+    }
+}
+
+fn run(mut control: File) -> Result<Account> {
+    let plan: Plan = serde_json::from_slice(&fs::read(PLAN)?)?;
+    let ports = (1..CONTROL_PORT).map(|number| port(number).map(OwnedFd::from));
+    let vmm = plan.start(
+        KERNEL.as_ref(),
+        INITRAMFS.as_ref(),
+        ports.collect::<Result<_>>()?,
+    )?;
+    let stopper = vmm.stopper();
+    thread::spawn(move || {
+        let _ = control.read(&mut [0]);
+        stopper.stop();
+    });
+    Account::of(vmm)
+}
+
+/// Opens a virtio port. They appear a moment after their driver has started.
+fn port(number: u8) -> Result<File> {
+    let pattern = format!("/dev/vport*p{number}");
+    for _ in 0..10_000 {
+        if let Some(path) = glob::glob(&pattern)?.flatten().next() {
+            return Ok(File::options().read(true).write(true).open(path)?);
+        }
+        thread::sleep(Duration::from_millis(2));
+    }
+    bail!("there is no {pattern}")
+}

@@ -1,0 +1,94 @@
+//! The initramfs of the machine in which `--accel nested-kvm` runs KVM.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::catalog::CATALOG;
+use super::initramfs::INIT;
+use super::kernel::Kernel;
+use super::modules::Modules;
+use super::tree::{MERGED, Node, Tree};
+use crate::cli::scratch::Scratch;
+use crate::profile::Arch;
+
+/// The folder of modules, which are named 0, 1 and so on, in the order of loading.
+pub const MODULES: &str = "/modules";
+/// Where [`RigFiles::plan`] is in the rig.
+pub const PLAN: &str = "/plan.json";
+/// Where [`RigFiles::kernel`] is.
+pub const KERNEL: &str = "/kernel";
+/// Where [`RigFiles::initramfs`] is.
+pub const INITRAMFS: &str = "/initramfs";
+
+const THIS_PROGRAM: &str = "/proc/self/exe";
+
+/// What a rig holds besides this program.
+pub struct RigFiles<'a> {
+    /// The modules that give it KVM.
+    pub modules: &'a [&'a str],
+    /// What it is to do.
+    pub plan: Vec<u8>,
+    /// The inner machine's kernel.
+    pub kernel: &'a Path,
+    /// The inner machine's initramfs.
+    pub initramfs: &'a Path,
+}
+
+impl RigFiles<'_> {
+    /// The initramfs for a rig that boots Debian's `kernel`.
+    pub fn pack(self, arch: Arch, kernel: &Kernel) -> Result<Scratch> {
+        let mut tree = Tree::default();
+        tree.insert("dev", Node::Folder(0o755));
+        tree.insert(PLAN, Node::File(0o644, self.plan));
+        tree.insert(KERNEL, file(self.kernel)?);
+        tree.insert(INITRAMFS, file(self.initramfs)?);
+        add_this_program(&mut tree)?;
+
+        let mut modules = Modules::new(kernel.image.as_ref().context("a rig needs modules")?);
+        let for_ports = CATALOG.port(arch).virtio_modules.iter().map(String::as_str);
+        for name in for_ports.chain(self.modules.iter().copied()) {
+            modules.pick(name)?;
+        }
+        for (index, data) in modules.in_loading_order().enumerate() {
+            tree.insert(&format!("{MODULES}/{index}"), Node::File(0o644, data));
+        }
+
+        let scratch = Scratch::with(&[])?;
+        tree.write_cpio(scratch.file())?;
+        Ok(scratch)
+    }
+}
+
+fn file(path: impl AsRef<Path>) -> Result<Node> {
+    let path = path.as_ref();
+    let data = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(Node::File(0o755, data))
+}
+
+/// Adds this program as the first process, with the host's own loader and libraries.
+fn add_this_program(tree: &mut Tree) -> Result<()> {
+    tree.insert(INIT, file(THIS_PROGRAM)?);
+    for folder in MERGED {
+        tree.0
+            .insert(folder.to_owned(), Node::Link(format!("usr/{folder}")));
+    }
+    // The loader then prints `NAME => PATH (ADDRESS)` for each library and `PATH (ADDRESS)` for
+    // itself, instead of running the program. A static program prints its version.
+    let mut listing = Command::new(THIS_PROGRAM);
+    let listing = listing.env("LD_TRACE_LOADED_OBJECTS", "1").arg("--version");
+    for line in String::from_utf8_lossy(&listing.output()?.stdout).lines() {
+        let Some((entry, _)) = line.trim_start().rsplit_once(" (") else {
+            continue;
+        };
+        match entry.split_once(" => ") {
+            Some((loader, path)) if loader.starts_with('/') => tree.insert(loader, file(path)?),
+            Some((name, path)) => tree.insert(&format!("usr/lib/{name}"), file(path)?),
+            None if entry.starts_with('/') => tree.insert(entry, file(entry)?),
+            None => {}
+        }
+    }
+    Ok(())
+}
