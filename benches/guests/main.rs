@@ -1,0 +1,70 @@
+//! What a PMU costs a guest, as ratios to `--pmu none` in the same run. An argument selects the
+//! sections whose names contain it.
+
+#[path = "../../tests/guests/harness.rs"]
+mod harness;
+mod timing;
+
+use libtest_mimic::Failed;
+
+use harness::Boot;
+use timing::{Mode, Times, row};
+
+/// Times `modes` on two vCPUs, each against the same guest with no PMU.
+fn overhead(
+    arch: &'static str,
+    pmu: &'static str,
+    counted: &str,
+    sampled: &str,
+) -> Result<(), Failed> {
+    let modes = [
+        (Mode::new("idle", ""), 1.03),
+        (
+            Mode::new("counting", &format!("perf stat -o stat.txt -e {counted}")),
+            1.25,
+        ),
+        (
+            Mode::new(
+                "sampling",
+                &format!("perf record -q -B -N --no-bpf-event {sampled}"),
+            ),
+            1.30,
+        ),
+    ];
+    let (mut baseline, mut times) = (Times::default(), Times::default());
+    for _ in 0..timing::rounds() {
+        baseline.measure(&Boot::new(arch, "none").cpus(2), &[&modes[0].0])?;
+        times.measure(
+            &Boot::new(arch, pmu).cpus(2),
+            &modes.each_ref().map(|(mode, _)| mode),
+        )?;
+    }
+    for (mode, target) in &modes {
+        let (ratio, detail) = times.ratio(mode.label, &baseline, "idle");
+        row(&format!("{pmu} {}", mode.label), ratio, ..=*target, &detail);
+    }
+    Ok(())
+}
+
+type Section = (&'static str, fn() -> Result<(), Failed>);
+
+const SECTIONS: &[Section] = &[("amd-zen4", || {
+    overhead(
+        "x86_64",
+        "amd-zen4",
+        "instructions,cycles,branches",
+        "-e cycles",
+    )
+})];
+
+fn main() -> Result<(), Failed> {
+    let filter = std::env::args()
+        .skip(1)
+        .find(|argument| !argument.starts_with('-'));
+    for (name, section) in SECTIONS {
+        if filter.as_ref().is_none_or(|filter| name.contains(filter)) {
+            section()?;
+        }
+    }
+    Ok(())
+}
