@@ -5,6 +5,7 @@ use std::sync::Arc;
 use vpmu::device::x86::Pmu;
 use vpmu::device::{Event, Provenance, Selection, Source, Tally};
 use vpmu::profile::{Profile, builtin_names};
+use vpmu::source::cache::{Core, L3};
 
 struct Ticker(u64);
 
@@ -43,5 +44,28 @@ fn x86_state_is_under_64_kib_and_no_access_allocates() {
             }
         });
         assert_eq!(accesses.count_total, 0, "{name}");
+    }
+}
+
+#[test]
+fn cache_model_takes_nothing_until_used_and_then_under_a_quarter_of_the_cache() {
+    for name in builtin_names() {
+        let geometry = Profile::load(name, &[]).unwrap().cache;
+        let mut model = None;
+        let unused = allocation_counter::measure(|| {
+            model = Some((Core::new(&geometry, 0), L3::new(geometry.l3, 1)))
+        });
+        assert!(unused.bytes_current < 1024, "{name}: {unused:?}");
+
+        let (mut core, l3) = model.unwrap();
+        let used = allocation_counter::measure(|| {
+            (0..1 << 20).for_each(|line| _ = core.access(&l3, line * 64, line * 64));
+        });
+        let modelled = u64::from(geometry.l1d.kib + geometry.l2.kib + geometry.l3.kib) * 1024;
+        println!(
+            "{name}: {:.3} of the cache",
+            used.bytes_max as f64 / modelled as f64
+        );
+        assert!(used.bytes_max <= modelled / 4, "{name}: {used:?}");
     }
 }

@@ -47,6 +47,14 @@ pub enum Event {
     ExceptionsTaken,
     /// Retired returns from an exception.
     ExceptionsReturned,
+    /// Reads and writes of the first-level data cache.
+    L1dAccesses,
+    /// Those that missed, and so went to the second level.
+    L1dMisses,
+    /// Those that missed there too, and so went to the shared level.
+    L2Misses,
+    /// Those that missed there too, and so read a line from memory.
+    L3Misses,
 }
 
 /// How far a count can be trusted.

@@ -8,6 +8,7 @@
 
 mod access;
 pub mod arm64;
+mod cache;
 mod counter;
 mod event;
 mod report;
@@ -17,6 +18,7 @@ pub(crate) mod testing;
 pub mod x86;
 
 pub use access::{Access, Exception, Outcome, Register};
+pub use cache::{CacheGeometry, CacheLevel, CacheSource, MAX_CLASSES, MAX_RMIDS};
 pub use counter::{Counter, Demand, Tap};
 pub use event::{Event, EventMap, Modes, Provenance, Selection, Source};
 pub use report::{EventUse, Interrupts, Report, Tally};

@@ -13,7 +13,7 @@ use strum::{Display, EnumString, VariantArray};
 
 pub use kvm::{KvmSettings, RdpmcStrategy, SourceChoice};
 
-use crate::device::{Event, arm64, x86};
+use crate::device::{CacheGeometry, Event, arm64, x86};
 use layer::Layer;
 
 const BUILTIN: &[(&str, &str)] = &[
@@ -120,6 +120,9 @@ pub struct Profile {
     pub kind: Kind,
     /// The architecture. Only a profile that describes no PMU may leave it open.
     pub arch: Option<Arch>,
+    /// The data caches.
+    #[serde(default)]
+    pub cache: CacheGeometry,
     /// The x86 devices.
     #[serde(default)]
     pub x86: x86::Config,
@@ -211,6 +214,7 @@ impl Profile {
                 "is missing; set it, or name a built-in profile in `extends`".into(),
             ));
         }
+        self.cache.check()?;
         if self.x86 != x86::Config::default() && !(described && self.arch == Some(Arch::X86_64)) {
             return Err((
                 "x86",

@@ -76,6 +76,23 @@ fn bad_file_names_the_line_and_the_key() {
 }
 
 #[test]
+fn impossible_cache_geometry_names_the_key() {
+    for (level, key) in [
+        ("l1d = { kib = 48, ways = 8 }", "`cache.l1d.kib`"),
+        ("l1d = { kib = 0, ways = 8 }", "`cache.l1d.kib`"),
+        ("l2 = { kib = 1024, ways = 0 }", "`cache.l2.ways`"),
+        ("l2 = { kib = 16, ways = 4 }", "`cache.l2.kib`"),
+        ("l3 = { kib = 32768, ways = 32 }", "`cache.l3.ways`"),
+        ("l3 = { kib = 1073741824, ways = 16 }", "`cache.l3.kib`"),
+    ] {
+        assert_refused(
+            load_text(format!("extends = 'amd-zen4'\n[cache]\n{level}")),
+            &["line 3", key],
+        );
+    }
+}
+
+#[test]
 fn unreadable_file_names_the_cause() {
     assert_refused(
         Profile::load("missing.toml", &[]),

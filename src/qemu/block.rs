@@ -17,6 +17,8 @@ pub struct Instruction {
     pub hook: Option<u64>,
     /// Makes the instruction after it a landing.
     pub lands_after: bool,
+    /// It may change what virtual addresses mean.
+    pub remaps: bool,
 }
 
 impl Instruction {

@@ -5,6 +5,7 @@
 
 mod block;
 mod cpu;
+mod memory;
 mod switch;
 mod sys;
 mod target;
@@ -20,6 +21,7 @@ use std::sync::{Arc, OnceLock};
 use crate::device::{Provenance, Tally};
 use crate::profile::{Arch, Kind, Profile};
 use cpu::Cpu;
+use memory::Caches;
 use switch::Switch;
 use target::Target;
 use translate::Translator;
@@ -32,6 +34,7 @@ struct Plugin {
     profile: Profile,
     report: Option<PathBuf>,
     tally: Arc<Tally>,
+    caches: Caches,
     switch: Switch,
     translator: Translator,
     vcpus: Vcpus,
@@ -70,6 +73,7 @@ impl Plugin {
         Ok(Self {
             id,
             arch,
+            caches: Caches::new(&profile.cache, vcpus),
             profile,
             report,
             tally: Arc::default(),

@@ -122,6 +122,17 @@ unsafe extern "C" {
         data: Data,
     );
 
+    pub fn qemu_plugin_register_vcpu_mem_inline_per_vcpu(
+        instruction: Handle,
+        accesses: c_uint,
+        operation: c_uint,
+        member: Member,
+        operand: u64,
+    );
+    pub fn qemu_plugin_get_hwaddr(access: u32, address: u64) -> Handle;
+    pub fn qemu_plugin_hwaddr_is_io(place: Handle) -> bool;
+    pub fn qemu_plugin_hwaddr_phys_addr(place: Handle) -> u64;
+
     pub fn qemu_plugin_get_registers() -> *mut Array<RegisterDescriptor>;
     pub fn qemu_plugin_read_register(register: Handle, append_to: *mut Array<u8>) -> bool;
     pub fn qemu_plugin_write_register(register: Handle, value: *mut Array<u8>) -> bool;

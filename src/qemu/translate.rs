@@ -7,9 +7,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use super::block::{Block, Ending, Instruction};
 use super::target::PAGE_OFFSET;
 use super::vcpu::{self, Entry};
-use super::{plugin, sys};
+use super::{memory, plugin, sys};
 use crate::device::Event;
-use crate::source::tcg::ledger::{EXPIRED_BELOW, Needs};
+use crate::source::cache::MISSES;
+use crate::source::tcg::ledger::{EXPIRED_BELOW, Events, Needs};
 
 pub struct Translator {
     /// The page offsets at which a block may be a landing. A handler is named here on its way to
@@ -102,6 +103,43 @@ impl Translation {
         }
     }
 
+    fn watch_memory(&self, mode: usize, instructions: &[Instruction], counted: Events) {
+        let (modelled, caches) = (counted.contains(Event::L1dMisses), plugin().caches.data());
+        for (index, instruction) in instructions.iter().enumerate() {
+            // SAFETY: the handle is valid, the index is one that `fetch` gave, and the member is
+            // inside the scoreboard's entry.
+            unsafe {
+                let handle = sys::qemu_plugin_tb_get_insn(self.0, index);
+                if counted.contains(Event::L1dAccesses) {
+                    let member = plugin().vcpus.member(Entry::cell(Event::L1dAccesses, mode));
+                    sys::qemu_plugin_register_vcpu_mem_inline_per_vcpu(
+                        handle,
+                        sys::MEM_RW,
+                        sys::INLINE_ADD,
+                        member,
+                        1,
+                    );
+                }
+                if modelled && instruction.remaps {
+                    sys::qemu_plugin_register_vcpu_insn_exec_cb(
+                        handle,
+                        memory::on_remap,
+                        sys::NO_REGS,
+                        caches,
+                    );
+                } else if modelled {
+                    sys::qemu_plugin_register_vcpu_mem_cb(
+                        handle,
+                        memory::ON_ACCESS[mode],
+                        sys::NO_REGS,
+                        sys::MEM_RW,
+                        caches,
+                    );
+                }
+            }
+        }
+    }
+
     fn count(&self, mode: usize, instructions: &[Instruction], needs: Needs) {
         let block = Box::new(Block::new(mode, instructions, needs.counted));
         let pointer = std::ptr::from_ref::<Block>(&block).expose_provenance() as u64;
@@ -130,20 +168,23 @@ impl Translation {
             }
         }
         self.inline(sys::INLINE_STORE, offset_of!(Entry, block), pointer);
-        let present = || {
-            needs
-                .counted
-                .iter()
-                .filter(|event| block.count(*event) != 0)
-        };
-        for event in present() {
+        self.watch_memory(mode, instructions, needs.counted);
+        for event in needs
+            .counted
+            .iter()
+            .filter(|event| block.count(*event) != 0)
+        {
             self.inline(
                 sys::INLINE_ADD,
                 Entry::cell(event, mode),
                 block.count(event),
             );
         }
-        for event in present().filter(|event| needs.checked.contains(*event)) {
+        // Any block may follow a cache event, which is not known ahead.
+        let may_expire = |event: &Event| {
+            block.count(*event) != 0 || *event == Event::L1dAccesses || MISSES.contains(event)
+        };
+        for event in needs.checked.iter().filter(may_expire) {
             self.call_if(
                 Entry::cell(event, mode),
                 sys::COND_LT,

@@ -125,6 +125,16 @@ pub fn with_translating(work: impl FnOnce(&mut dyn Target, &mut Cpu, &mut Vec<In
     );
 }
 
+/// Counts one of each of `events`, from a callback of that vCPU.
+pub fn count(index: c_uint, events: &[Event], mode: usize) {
+    // SAFETY: as in `with_vcpu`.
+    let cells: &mut Cells = unsafe { &mut (*plugin().vcpus.entry(index)).cells };
+    for event in events {
+        let cell = &mut cells[*event as usize][mode];
+        *cell = cell.wrapping_add(1);
+    }
+}
+
 impl Vcpu {
     /// Runs `work`, which may change the counts but not what the device demands.
     fn enter<T>(

@@ -1,5 +1,6 @@
 //! Where counts come from: implementations of [`Source`](crate::device::Source).
 
+pub mod cache;
 #[cfg(feature = "kvm")]
 pub mod perf;
 #[cfg(feature = "kvm")]

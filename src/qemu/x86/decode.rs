@@ -60,6 +60,13 @@ pub fn decode(instructions: &mut [Instruction], nested: bool) {
         if ends_block {
             describe_last(instruction, prefixes, opcode);
         }
+        instruction.remaps = match opcode {
+            // MOV to a control register, INVPCID, VMRUN, and the STGI that follows #VMEXIT.
+            [0x0f, 0x22, ..] | [0x0f, 0x38, 0x82, ..] | [0x0f, 0x01, 0xd8 | 0xdc] => true,
+            // INVLPG.
+            [0x0f, 0x01, modrm, ..] => modrm >> 3 & 7 == 7 && modrm >> 6 != 3,
+            _ => false,
+        };
         let kind: Option<Kind> = match opcode {
             _ if nested => None,
             [0x0f, 0xa2] => Some(Kind::Cpuid),

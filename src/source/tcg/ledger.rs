@@ -4,6 +4,7 @@ use strum::{EnumCount, VariantArray};
 
 use crate::device::{Demand, Event, Modes, Provenance, Selection, Source};
 use crate::profile::Arch;
+use crate::source::cache::MISSES;
 
 /// A cell below this has reached its deadline.
 pub const EXPIRED_BELOW: u64 = 1 << 30;
@@ -110,6 +111,10 @@ impl Books<'_> {
         for &Demand { selection, due } in demands {
             let event = basis(selection.event);
             needs.counted.insert(event);
+            if MISSES.contains(&event) {
+                // One model supplies them all.
+                MISSES.iter().for_each(|miss| needs.counted.insert(*miss));
+            }
             let counted: u64 = selection
                 .modes
                 .indices()

@@ -20,6 +20,11 @@ pub fn provenance(arch: Arch, event: Event) -> Provenance {
         {
             Provenance::Exact
         }
+        Event::L1dAccesses | Event::L1dMisses | Event::L2Misses | Event::L3Misses
+            if arch != Arch::S390x =>
+        {
+            Provenance::Modelled
+        }
         Event::Cycles => Provenance::Modelled,
         _ => Provenance::Unavailable,
     }

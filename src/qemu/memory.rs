@@ -1,0 +1,100 @@
+//! Feeds the guest's memory accesses to the cache model.
+
+use std::cell::UnsafeCell;
+use std::ffi::c_uint;
+use std::sync::Arc;
+
+use super::{plugin, sys, vcpu};
+use crate::device::CacheGeometry;
+use crate::source::cache::{Core, L3};
+
+pub struct Caches {
+    pub l3: Arc<L3>,
+    cores: Box<[UnsafeCell<Core>]>,
+}
+
+// SAFETY: a core is used only in its own vCPU's callbacks, which QEMU runs one at a time.
+unsafe impl Sync for Caches {}
+
+impl Caches {
+    pub fn new(geometry: &CacheGeometry, vcpus: usize) -> Self {
+        Self {
+            l3: Arc::new(L3::new(geometry.l3, vcpus)),
+            cores: (0..vcpus)
+                .map(|vcpu| UnsafeCell::new(Core::new(geometry, vcpu)))
+                .collect(),
+        }
+    }
+
+    /// The data for this module's callbacks.
+    pub fn data(&self) -> sys::Data {
+        self.cores.as_ptr().expose_provenance() as u64
+    }
+}
+
+/// The callback for the accesses of blocks in each mode.
+pub const ON_ACCESS: [sys::MemoryCallback; crate::device::Modes::COUNT] = [
+    on_access::<0>,
+    on_access::<1>,
+    on_access::<2>,
+    on_access::<3>,
+    on_access::<4>,
+];
+
+/// # Safety
+///
+/// `data` is [`Caches::data`], and the caller is a callback of that vCPU.
+#[allow(clippy::cast_possible_truncation, reason = "it was a pointer")]
+unsafe fn core<'a>(data: sys::Data, vcpu: c_uint) -> &'a mut Core {
+    // SAFETY: there is a core for each vCPU that QEMU may start, and no other thread uses it.
+    unsafe { &mut *std::ptr::with_exposed_provenance_mut::<Core>(data as usize).add(vcpu as usize) }
+}
+
+/// This runs for every load and store, so all but the commonest case is out of line.
+extern "C" fn on_access<const MODE: usize>(
+    vcpu: c_uint,
+    access: u32,
+    address: u64,
+    data: sys::Data,
+) {
+    // SAFETY: the callback is registered with that data.
+    let core = unsafe { core(data, vcpu) };
+    if !core.repeats(address) {
+        look_up(vcpu, access, address, core, MODE);
+    }
+}
+
+#[inline(never)]
+extern "C" fn look_up(vcpu: c_uint, access: u32, address: u64, core: &mut Core, mode: usize) {
+    if !core.recalls(address) {
+        translate_and_access(vcpu, access, address, core, mode);
+    }
+}
+
+#[inline(never)]
+extern "C" fn translate_and_access(
+    vcpu: c_uint,
+    access: u32,
+    address: u64,
+    core: &mut Core,
+    mode: usize,
+) {
+    // SAFETY: this is the access's own callback, and QEMU's handle lasts as long.
+    let physical: u64 = unsafe {
+        let place = sys::qemu_plugin_get_hwaddr(access, address);
+        if place.is_null() || sys::qemu_plugin_hwaddr_is_io(place) {
+            return;
+        }
+        sys::qemu_plugin_hwaddr_phys_addr(place)
+    };
+    vcpu::count(
+        vcpu,
+        core.access(&plugin().caches.l3, address, physical),
+        mode,
+    );
+}
+
+pub extern "C" fn on_remap(vcpu: c_uint, data: sys::Data) {
+    // SAFETY: the callback is registered with that data.
+    unsafe { core(data, vcpu) }.remap();
+}

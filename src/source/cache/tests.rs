@@ -1,0 +1,120 @@
+use std::collections::HashMap;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::device::{CacheLevel, CacheSource, testing};
+
+const SMALL: CacheGeometry = CacheGeometry {
+    l1d: CacheLevel { kib: 2, ways: 2 },
+    l2: CacheLevel { kib: 6, ways: 3 },
+    l3: CacheLevel { kib: 16, ways: 16 },
+};
+
+/// How many levels an access misses, taking the short cuts as the plugin does.
+fn misses(core: &mut Core, l3: &L3, address: u64, physical: u64) -> usize {
+    if core.repeats(address) || core.recalls(address) {
+        0
+    } else {
+        core.access(l3, address, physical).len()
+    }
+}
+
+fn stream(core: &mut Core, l3: &L3, lines: std::ops::Range<u64>) {
+    lines.for_each(|line| _ = misses(core, l3, line * 64, line * 64));
+}
+
+/// A level as a textbook has it: each set is a list, with the most recent line last.
+struct Plain(CacheLevel, HashMap<u64, Vec<u64>>);
+
+impl Plain {
+    fn hits(&mut self, line: u64) -> bool {
+        let set = self.1.entry(line % self.0.sets()).or_default();
+        let hit = set.contains(&line);
+        set.retain(|held| *held != line);
+        if set.len() == usize::from(self.0.ways) {
+            set.remove(0);
+        }
+        set.push(line);
+        hit
+    }
+}
+
+#[test]
+fn address_spaces_share_no_lines_but_aliases_do() {
+    let (mut core, l3) = (Core::new(&SMALL, 0), L3::new(SMALL.l3, 1));
+    assert_eq!(misses(&mut core, &l3, 0x1000, 0x5000), 3);
+    assert_eq!(misses(&mut core, &l3, 0xffff_8880_0000_5000, 0x5000), 0);
+    core.remap();
+    assert_eq!(misses(&mut core, &l3, 0x1000, 0x6000), 3);
+    core.remap();
+    assert_eq!(misses(&mut core, &l3, 0x1000, 0x5000), 0);
+}
+
+#[test]
+fn occupancy_outlives_its_owner_and_falls_by_eviction() {
+    let (mut core, l3) = (Core::new(&SMALL, 0), L3::new(SMALL.l3, 1));
+    l3.associate(0, 1, 0);
+    stream(&mut core, &l3, 0..128);
+    l3.associate(0, 2, 0);
+    stream(&mut core, &l3, 128..256);
+    assert_eq!(l3.occupancy(1), Some(128));
+    stream(&mut core, &l3, 256..320);
+    assert_eq!([1, 2].map(|rmid| l3.occupancy(rmid)), [Some(64), Some(192)]);
+    assert_eq!(l3.traffic(1), Some(128));
+}
+
+#[test]
+fn a_class_fills_only_its_ways() {
+    let (mut core, l3) = (Core::new(&SMALL, 0), L3::new(SMALL.l3, 1));
+    stream(&mut core, &l3, 0..256);
+    l3.allocate(3, 0b1_1100);
+    l3.associate(0, 7, 3);
+    stream(&mut core, &l3, 1000..9000);
+    assert_eq!(
+        [0, 7].map(|rmid| l3.occupancy(rmid)),
+        [Some(13 * 16), Some(3 * 16)]
+    );
+}
+
+proptest! {
+    #![proptest_config(testing::seeded())]
+
+    #[test]
+    fn each_access_ends_where_plain_lru_lists_say(
+        accesses in prop::collection::vec((0..8u64, 0..4096u64, 0..50u8), 0..2000),
+    ) {
+        let (mut core, l3) = (Core::new(&SMALL, 0), L3::new(SMALL.l3, 1));
+        let mut levels = [SMALL.l1d, SMALL.l2, SMALL.l3].map(|level| Plain(level, HashMap::new()));
+        let mut space = 0;
+        for (page, offset, switch) in accesses {
+            if switch == 0 {
+                space = (space + 3) % 8;
+                core.remap();
+            }
+            let physical = (page + space) << 12 | offset;
+            let expected = levels.iter_mut().position(|level| level.hits(physical / 64)).unwrap_or(3);
+            prop_assert_eq!(misses(&mut core, &l3, page << 44 | offset, physical), expected);
+        }
+    }
+
+    #[test]
+    fn occupancy_is_the_valid_lines_and_hits_and_misses_are_the_accesses(
+        accesses in prop::collection::vec((0..2usize, 0..1000u64, 0..5u16, 0..3u8), 0..2000),
+        masks: [u16; 3],
+    ) {
+        let l3 = L3::new(SMALL.l3, 2);
+        let mut cores = [0, 1].map(|vcpu| Core::new(&SMALL, vcpu));
+        (0..).zip(masks).for_each(|(class, mask)| l3.allocate(class, mask));
+        let mut ended = [0u64; 4];
+        for &(vcpu, line, rmid, class) in &accesses {
+            l3.associate(vcpu, rmid, class);
+            ended[misses(&mut cores[vcpu], &l3, line * 64, line * 64)] += 1;
+        }
+        let total = |event| (0..2).flat_map(|vcpu| [0x00ff, 0xff00].map(|lanes| l3.total(vcpu, event, lanes))).sum::<u64>();
+        prop_assert_eq!(total(Event::L2Misses), ended[2] + ended[3]);
+        prop_assert_eq!(total(Event::L3Misses), ended[3]);
+        prop_assert_eq!((0..5).filter_map(|rmid| l3.traffic(rmid)).sum::<u64>(), ended[3]);
+        prop_assert_eq!((0..5).filter_map(|rmid| l3.occupancy(rmid)).sum::<u64>(), l3.valid_lines());
+    }
+}
