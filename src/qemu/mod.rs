@@ -3,6 +3,7 @@
 //! A shared core counts blocks and keeps deadlines. A [`Target`] for each architecture decodes
 //! instructions, passes accesses to the device and delivers its interrupt.
 
+mod arm64;
 mod block;
 mod cpu;
 mod memory;
@@ -84,8 +85,14 @@ impl Plugin {
     }
 
     /// The architecture's glue for the current vCPU.
-    fn target(&'static self, cpu: &mut Cpu) -> Result<Box<dyn Target>, String> {
+    fn target(&'static self, index: usize, cpu: &mut Cpu) -> Result<Box<dyn Target>, String> {
         match self.arch {
+            Arch::Aarch64 => Ok(Box::new(arm64::Arm64::new(
+                &self.profile.arm64,
+                &self.tally,
+                index,
+                cpu,
+            )?)),
             Arch::X86_64 => Ok(Box::new(x86::X86::new(
                 &self.profile.x86,
                 &self.tally,

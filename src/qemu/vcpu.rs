@@ -191,7 +191,8 @@ fn serve(index: c_uint, work: impl FnOnce(&mut dyn Target, &mut Context) -> Flow
     }
 }
 
-fn refuse(reason: &str) -> ! {
+/// Ends QEMU, because the plugin cannot serve this machine.
+pub fn refuse(reason: &str) -> ! {
     eprintln!("vpmu: {reason}");
     std::process::exit(1)
 }
@@ -214,7 +215,7 @@ pub extern "C" fn on_init(index: c_uint, _: sys::Data) {
         )
     };
     let target = plugin()
-        .target(&mut cpu)
+        .target(index as usize, &mut cpu)
         .unwrap_or_else(|message| refuse(&message));
     *state = Some(Vcpu {
         index: index as usize,
