@@ -10,6 +10,8 @@ pub enum Register {
     Rdpmc(u32),
     /// An arm64 system register.
     System(super::arm64::SystemRegister),
+    /// An s390 instruction, one of its operands, or a part of the sampling buffer.
+    S390(super::s390::Item),
 }
 
 /// An architectural exception, which the back end raises in the guest.
@@ -22,6 +24,12 @@ pub enum Exception {
     Undefined,
     /// Arm's trap of an `MRS` or `MSR` from EL0, class 0x18.
     SystemRegisterTrap,
+    /// s390's privileged-operation exception.
+    PrivilegedOperation,
+    /// s390's addressing exception.
+    Addressing,
+    /// s390's specification exception.
+    Specification,
 }
 
 /// How an access ends.

@@ -12,6 +12,7 @@ mod cache;
 mod counter;
 mod event;
 mod report;
+pub mod s390;
 mod seam;
 #[cfg(test)]
 pub(crate) mod testing;
@@ -21,5 +22,5 @@ pub use access::{Access, Exception, Outcome, Register};
 pub use cache::{CacheGeometry, CacheLevel, CacheSource, MAX_CLASSES, MAX_RMIDS};
 pub use counter::{Counter, Demand, Tap};
 pub use event::{Event, EventMap, Modes, Provenance, Selection, Source};
-pub use report::{EventUse, Interrupts, Report, Tally};
+pub use report::{EventUse, Interrupts, Report, Sampling, Tally};
 pub use seam::{Observer, Perturbation, Seams};

@@ -18,6 +18,9 @@ pub struct Report {
     pub events: Vec<EventUse>,
     /// The interrupts of all vCPUs.
     pub interrupts: Interrupts,
+    /// What the s390 sampling facility did, if the guest used it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sampling: Option<Sampling>,
 }
 
 /// An event that the guest used.
@@ -38,6 +41,21 @@ pub struct Interrupts {
     pub delivered: u64,
 }
 
+/// The sampling facility's totals over all vCPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sampling {
+    /// The sample-data blocks in the largest ring that the guest loaded.
+    pub ring_blocks: u64,
+    /// The cycles for which sampling was active.
+    pub cycles: u64,
+    /// The sampling intervals that ended in those cycles.
+    pub samples_due: u64,
+    /// The samples that were stored in a block.
+    pub samples_written: u64,
+    /// Those that were not, most often because the ring was full.
+    pub samples_lost: u64,
+}
+
 /// Collects a [`Report`] from all vCPUs of a machine, in fixed space.
 #[derive(Debug, Default)]
 pub struct Tally {
@@ -45,6 +63,11 @@ pub struct Tally {
     unknown_codes: [OnceLock<u64>; UNKNOWN_CODES],
     raised: AtomicU64,
     delivered: AtomicU64,
+    ring_blocks: AtomicU64,
+    sampled_cycles: AtomicU64,
+    samples_due: AtomicU64,
+    samples_written: AtomicU64,
+    samples_lost: AtomicU64,
 }
 
 impl Tally {
@@ -77,8 +100,26 @@ impl Tally {
         self.delivered.fetch_add(1, Relaxed);
     }
 
+    pub(crate) fn ring_loaded(&self, blocks: u64) {
+        self.ring_blocks.fetch_max(blocks, Relaxed);
+    }
+
+    pub(crate) fn sampled(&self, cycles: u64, due: u64, written: u64, lost: u64) {
+        self.sampled_cycles.fetch_add(cycles, Relaxed);
+        self.samples_due.fetch_add(due, Relaxed);
+        self.samples_written.fetch_add(written, Relaxed);
+        self.samples_lost.fetch_add(lost, Relaxed);
+    }
+
     /// The account so far.
     pub fn report(&self) -> Report {
+        let sampling = Sampling {
+            ring_blocks: self.ring_blocks.load(Relaxed),
+            cycles: self.sampled_cycles.load(Relaxed),
+            samples_due: self.samples_due.load(Relaxed),
+            samples_written: self.samples_written.load(Relaxed),
+            samples_lost: self.samples_lost.load(Relaxed),
+        };
         let known = Event::VARIANTS
             .iter()
             .zip(&self.events)
@@ -102,6 +143,7 @@ impl Tally {
                 raised: self.raised.load(Relaxed),
                 delivered: self.delivered.load(Relaxed),
             },
+            sampling: (sampling != Sampling::default()).then_some(sampling),
         }
     }
 }

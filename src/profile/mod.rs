@@ -13,7 +13,7 @@ use strum::{Display, EnumString, VariantArray};
 
 pub use kvm::{KvmSettings, RdpmcStrategy, SourceChoice};
 
-use crate::device::{CacheGeometry, Event, arm64, x86};
+use crate::device::{CacheGeometry, Event, arm64, s390, x86};
 use layer::Layer;
 
 const BUILTIN: &[(&str, &str)] = &[
@@ -24,6 +24,7 @@ const BUILTIN: &[(&str, &str)] = &[
     ("arm-pmuv3", include_str!("builtin/arm-pmuv3.toml")),
     ("host", include_str!("builtin/host.toml")),
     ("none", include_str!("builtin/none.toml")),
+    ("s390-z15", include_str!("builtin/s390-z15.toml")),
 ];
 
 /// TCG runs `rep movsb` a byte at a time. Told that it is slow, a guest copies by words.
@@ -129,6 +130,9 @@ pub struct Profile {
     /// The arm64 devices.
     #[serde(default)]
     pub arm64: arm64::Config,
+    /// The s390 devices.
+    #[serde(default)]
+    pub s390: s390::Config,
     /// How the KVM adapter works.
     #[serde(default)]
     pub kvm: KvmSettings,
@@ -175,6 +179,7 @@ impl Profile {
             .iter()
             .flat_map(|core| core.events.iter())
             .chain(self.arm64.events().into_iter().flat_map(|map| map.iter()))
+            .chain(self.s390.counters.iter().flat_map(|set| set.events.iter()))
             .collect()
     }
 
@@ -229,8 +234,15 @@ impl Profile {
                 "belongs only in a profile that describes an aarch64 PMU".into(),
             ));
         }
+        if self.s390 != s390::Config::default() && !(described && self.arch == Some(Arch::S390x)) {
+            return Err((
+                "s390",
+                "belongs only in a profile that describes an s390x PMU".into(),
+            ));
+        }
         self.arm64
             .check()
+            .and(self.s390.check())
             .map_err(|(key, message)| (key, message.into()))?;
         if self.x86.cpu.is_some_and(|cpu| cpu.stepping > 15) {
             return Err(("x86.cpu.stepping", "must be from 0 to 15".into()));
