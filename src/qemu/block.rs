@@ -9,12 +9,16 @@ use crate::source::tcg::ledger::{Books, Events};
 pub struct Instruction {
     pub address: u64,
     pub encoding: [u8; 16],
+    /// It is not the instruction in memory at that address, like the target of s390's EXECUTE.
+    pub synthetic: bool,
     pub length: usize,
     /// What it counts as when it retires, besides an instruction.
     pub events: Events,
     pub ending: Ending,
     /// Asks for [`Target::hook`](super::target::Target::hook) with this token, of up to 52 bits.
     pub hook: Option<u64>,
+    /// Has the hook called only while the target awaits a landing, which is nearly free otherwise.
+    pub hook_while_waiting: bool,
     /// Makes the instruction after it a landing.
     pub lands_after: bool,
     /// It may change what virtual addresses mean.

@@ -81,19 +81,27 @@ impl Cpu {
 
     /// Reads guest memory, if it is there.
     pub fn read<T: FromBytes>(&mut self, space: Space, address: u64) -> Option<T> {
+        T::read_from_bytes(self.fetch(space, address, size_of::<T>())?).ok()
+    }
+
+    /// Fills `bytes` from guest memory, and says whether it was there.
+    pub fn read_into(&mut self, space: Space, address: u64, bytes: &mut [u8]) -> bool {
+        let found = self.fetch(space, address, bytes.len());
+        found.map(|found| bytes.copy_from_slice(found)).is_some()
+    }
+
+    fn fetch(&mut self, space: Space, address: u64, length: usize) -> Option<&[u8]> {
         // SAFETY: there is a current vCPU, and QEMU sizes the buffer.
         let done = unsafe {
             match space {
-                Space::Virtual => {
-                    sys::qemu_plugin_read_memory_vaddr(address, self.buffer, size_of::<T>())
-                }
+                Space::Virtual => sys::qemu_plugin_read_memory_vaddr(address, self.buffer, length),
                 Space::Physical => {
-                    sys::qemu_plugin_read_memory_hwaddr(address, self.buffer, size_of::<T>())
+                    sys::qemu_plugin_read_memory_hwaddr(address, self.buffer, length)
                         == sys::HWADDR_OK
                 }
             }
         };
-        T::read_from_bytes(self.bytes()).ok().filter(|_| done)
+        done.then(|| self.bytes())
     }
 
     /// Writes guest memory, and says whether it was there.

@@ -7,6 +7,7 @@ mod arm64;
 mod block;
 mod cpu;
 mod memory;
+mod s390;
 mod switch;
 mod sys;
 mod target;
@@ -98,7 +99,11 @@ impl Plugin {
                 &self.tally,
                 cpu,
             )?)),
-            arch => Err(format!("the plugin has no PMU for {arch}")),
+            Arch::S390x => Ok(Box::new(s390::S390::new(
+                &self.profile.s390,
+                &self.tally,
+                cpu,
+            )?)),
         }
     }
 

@@ -7,6 +7,7 @@ pub const VERSION: c_int = 7;
 
 pub const NO_REGS: c_uint = 0;
 pub const RW_REGS_PC: c_uint = 3;
+pub const COND_ALWAYS: c_uint = 1;
 pub const COND_NE: c_uint = 3;
 pub const COND_LT: c_uint = 4;
 pub const INLINE_ADD: c_uint = 0;
@@ -85,6 +86,7 @@ unsafe extern "C" {
     pub fn qemu_plugin_tb_n_insns(block: Handle) -> usize;
     pub fn qemu_plugin_tb_get_insn(block: Handle, index: usize) -> Handle;
     pub fn qemu_plugin_insn_vaddr(instruction: Handle) -> u64;
+    pub fn qemu_plugin_insn_haddr(instruction: Handle) -> *mut c_void;
     pub fn qemu_plugin_insn_data(instruction: Handle, into: *mut u8, capacity: usize) -> usize;
 
     pub fn qemu_plugin_register_vcpu_tb_exec_cb(
@@ -112,6 +114,15 @@ unsafe extern "C" {
         instruction: Handle,
         callback: VcpuCallback,
         flags: c_uint,
+        data: Data,
+    );
+    pub fn qemu_plugin_register_vcpu_insn_exec_cond_cb(
+        instruction: Handle,
+        callback: VcpuCallback,
+        flags: c_uint,
+        condition: c_uint,
+        member: Member,
+        operand: u64,
         data: Data,
     );
     pub fn qemu_plugin_register_vcpu_mem_cb(

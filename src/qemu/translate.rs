@@ -60,6 +60,7 @@ impl Translation {
                 instruction.length =
                     sys::qemu_plugin_insn_data(handle, encoding.as_mut_ptr(), encoding.len());
                 instruction.address = sys::qemu_plugin_insn_vaddr(handle);
+                instruction.synthetic = sys::qemu_plugin_insn_haddr(handle).is_null();
             }
         }
     }
@@ -90,14 +91,23 @@ impl Translation {
         }
     }
 
-    fn hook(&self, index: usize, data: sys::Data) {
+    fn hook(&self, index: usize, while_waiting: bool, data: sys::Data) {
+        let member = plugin().vcpus.member(offset_of!(Entry, awaits_landing));
+        let condition = if while_waiting {
+            sys::COND_NE
+        } else {
+            sys::COND_ALWAYS
+        };
         // SAFETY: the handle is valid, and the index is one that `fetch` gave.
         unsafe {
             let instruction = sys::qemu_plugin_tb_get_insn(self.0, index);
-            sys::qemu_plugin_register_vcpu_insn_exec_cb(
+            sys::qemu_plugin_register_vcpu_insn_exec_cond_cb(
                 instruction,
                 vcpu::on_hook,
                 sys::RW_REGS_PC,
+                condition,
+                member,
+                0,
                 data,
             );
         }
@@ -224,6 +234,7 @@ pub extern "C" fn on_translate(handle: sys::Handle, _: sys::Data) {
             if let Some(token) = instruction.hook {
                 translation.hook(
                     index,
+                    instruction.hook_while_waiting,
                     token << PAGE_OFFSET.count_ones() | instruction.address & PAGE_OFFSET,
                 );
             }
