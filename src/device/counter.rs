@@ -112,7 +112,13 @@ impl Counter {
 
     /// Brings the value up to date.
     pub fn advance(&mut self, source: &mut dyn Source) -> u64 {
-        let events = self.tap.take(source);
+        let mut events = self.tap.take(source);
+        // A narrower counter is a prescaler, whose carries are not interrupts.
+        let may_wait = self.interrupts && self.overflow_mask >= u32::MAX.into();
+        if may_wait && events > self.headroom() && source.defer_overflow() {
+            self.tap.mark -= events - self.headroom();
+            events = self.headroom();
+        }
         self.add(events)
     }
 
@@ -125,8 +131,13 @@ impl Counter {
 
     /// Counts `selection` from now on, or stops.
     pub fn connect(&mut self, selection: Option<Selection>, source: &mut dyn Source) -> u64 {
-        let events = self.tap.connect(selection, source);
-        self.add(events)
+        if selection == self.tap.selection {
+            return 0;
+        }
+        let overflows = self.advance(source);
+        self.tap = Tap::default();
+        self.tap.connect(selection, source);
+        overflows
     }
 
     /// What the counter needs from the back end, if it is running.
@@ -185,6 +196,19 @@ mod tests {
         assert_eq!(counter.advance(&mut work), 0);
         work.run(Modes::USER, 1);
         assert_eq!((counter.advance(&mut work), counter.value()), (1, 0));
+    }
+
+    #[test]
+    fn a_deferred_overflow_stays_one_short_and_then_catches_up() {
+        let (mut work, mut counter) = (Work::default(), Counter::new(48));
+        counter.write(10u64.wrapping_neg(), &mut work);
+        counter.connect(Some(USER_INSTRUCTIONS), &mut work);
+        counter.set_interrupts(true);
+        work.run(Modes::USER, 25);
+        work.defers = true;
+        assert_eq!((counter.advance(&mut work), counter.headroom()), (0, 0));
+        work.defers = false;
+        assert_eq!((counter.advance(&mut work), counter.value()), (1, 15));
     }
 
     proptest! {

@@ -116,6 +116,13 @@ pub trait Source {
     /// A running total that never decreases. Its origin is arbitrary, and it need only advance
     /// while a [`Demand`](super::Demand) names the same selection.
     fn total(&mut self, selection: Selection) -> u64;
+
+    /// Asked when a counter is due to overflow and interrupt. While the answer is yes, the counter
+    /// stays one short; if the guest stops it meanwhile, the events beyond that are lost. This is
+    /// how a back end limits the interrupt rate.
+    fn defer_overflow(&mut self) -> bool {
+        false
+    }
 }
 
 /// A vendor's event codes and what they mean. In a profile: `0xc0 = "instructions"`.

@@ -18,6 +18,8 @@ pub fn seeded() -> Config {
 #[derive(Default)]
 pub struct Work {
     instructions: [u64; Modes::COUNT],
+    /// Whether overflows must wait.
+    pub defers: bool,
 }
 
 impl Work {
@@ -36,6 +38,10 @@ impl Source for Work {
             Event::Instructions | Event::Branches => Provenance::Exact,
             _ => Provenance::Unavailable,
         }
+    }
+
+    fn defer_overflow(&mut self) -> bool {
+        self.defers
     }
 
     fn total(&mut self, selection: Selection) -> u64 {

@@ -2,7 +2,7 @@
 //! at its deadlines and paces its interrupts.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kvm_ioctls::VcpuFd;
 
@@ -11,7 +11,7 @@ use super::gate::Pass;
 use super::kick::{Kick, Thread};
 use super::machine::Machine;
 use super::pace::Pace;
-use crate::device::{Demand, Source};
+use crate::device::{Demand, Event, Provenance, Selection, Source};
 use crate::source::perf::PerfEvents;
 use crate::source::runtime::{Activity, RunTime, Stop};
 
@@ -23,7 +23,7 @@ pub struct Metrics {
     pub exits: u64,
     /// Times that the adapter interrupted the vCPU.
     pub kicks: u64,
-    /// Interrupts that had to wait for their turn.
+    /// Overflows that had to wait for their turn.
     pub throttled: u64,
 }
 
@@ -32,6 +32,8 @@ enum Counts {
     RunTime(RunTime),
 }
 
+/// The [`Source`] of a vCPU's device.
+///
 /// Before each run: [`Meter::kicked`]; then, if the device was touched, [`Meter::settle`]; then
 /// [`Meter::enter`]. After it: [`Meter::leave`].
 pub struct Meter {
@@ -42,10 +44,30 @@ pub struct Meter {
     pace: Pace,
     /// Whether the guest accessed the device since it was last settled.
     accessed: bool,
-    /// Whether an interrupt waits for its turn.
-    held: bool,
-    running_counters: usize,
     pub metrics: Metrics,
+}
+
+impl Source for Meter {
+    fn provenance(&self, event: Event) -> Provenance {
+        match &self.counts {
+            Counts::Perf(source) => source.provenance(event),
+            Counts::RunTime(source) => source.provenance(event),
+        }
+    }
+
+    fn total(&mut self, selection: Selection) -> u64 {
+        match &mut self.counts {
+            Counts::Perf(source) => source.total(selection),
+            Counts::RunTime(source) => source.total(selection),
+        }
+    }
+
+    fn defer_overflow(&mut self) -> bool {
+        let already = self.pace.deferring();
+        let defer = self.pace.defer(Instant::now());
+        self.metrics.throttled += u64::from(defer && !already);
+        defer
+    }
 }
 
 impl Meter {
@@ -61,25 +83,15 @@ impl Meter {
             kick: Kick::new(vcpu, thread)?,
             pace: Pace::new(machine.settings.max_interrupt_rate, Instant::now()),
             accessed: false,
-            held: false,
-            running_counters: 0,
             metrics: Metrics::default(),
             machine,
         })
     }
 
-    /// The counts, for polling the device.
-    pub fn source(&mut self) -> &mut dyn Source {
-        match &mut self.counts {
-            Counts::Perf(source) => source,
-            Counts::RunTime(source) => source,
-        }
-    }
-
-    /// The counts, for an access by the guest.
+    /// The source for an access by the guest.
     pub fn access(&mut self) -> &mut dyn Source {
         self.accessed = true;
-        self.source()
+        self
     }
 
     /// Whether the guest accessed the device since [`Meter::settle`].
@@ -90,36 +102,25 @@ impl Meter {
     /// Whether the device must be polled.
     pub fn kicked(&mut self) -> bool {
         let kicked = self.kick.take();
-        self.metrics.kicks += u64::from(kicked);
+        if kicked {
+            self.metrics.kicks += 1;
+            self.pace.kicked(Instant::now());
+        }
         kicked
     }
 
-    /// Takes on the device's `demands`, and the interrupt if it `raised` one. Returns whether to
-    /// interrupt the guest now.
+    /// Takes on the device's `demands`, and notes whether it has just `interrupted` the guest.
     pub fn settle(
         &mut self,
         demands: impl Iterator<Item = Demand> + Clone,
-        raised: bool,
-    ) -> Result<bool, Error> {
-        let now = Instant::now();
-        if std::mem::take(&mut self.accessed) {
-            self.pace.accessed(now);
-        }
-        let waiting = self.held || raised;
-        let running_counters = demands.clone().count();
-        // A driver takes an interrupt for a stray one once it has put the counter away.
-        if waiting && running_counters < self.running_counters {
-            self.pace.hurry(now);
-        }
-        self.running_counters = running_counters;
-
-        let deliver = waiting && now >= self.pace.next();
-        if deliver {
-            self.pace.delivered(now);
-        }
-        self.metrics.throttled += u64::from(raised && !deliver && !self.held);
-        self.held = waiting && !deliver;
-
+        interrupted: bool,
+    ) -> Result<(), Error> {
+        // A deferred deadline has passed already. The timer alone then brings the vCPU back.
+        let deferring = self.pace.deferring() && demands.clone().next().is_some();
+        let demands = demands.map(|demand| Demand {
+            due: demand.due.filter(|_| !deferring),
+            ..demand
+        });
         let wait = match &mut self.counts {
             Counts::Perf(source) => {
                 source.meet(demands);
@@ -127,14 +128,20 @@ impl Meter {
             }
             Counts::RunTime(source) => source.meet(demands),
         };
-        let due = if self.held {
-            Some(now)
+        let now = Instant::now();
+        if std::mem::take(&mut self.accessed) {
+            self.pace.accessed(now);
+        }
+        if interrupted {
+            self.pace.interrupted(now);
+        }
+        let wait = if deferring {
+            Some(Duration::ZERO)
         } else {
-            wait.map(|wait| now + wait)
+            wait
         };
-        let due = due.map(|due| due.max(self.pace.next()));
-        self.kick.schedule(due, now)?;
-        Ok(deliver)
+        let due = wait.map(|wait| (now + wait).max(self.pace.next()));
+        self.kick.schedule(due, now)
     }
 
     /// The vCPU is about to run.

@@ -133,8 +133,11 @@ fn a_period_of_one_makes_progress_under_the_ceiling(setting: &str) {
     let start = Instant::now();
     let run = run(&PERIOD_OF_ONE, setting);
     assert!(run.results[0] > 2000, "only {} rounds", run.results[0]);
-    // 200 interrupts at 500 a second, less the burst that may come early.
-    assert!(start.elapsed() > Duration::from_millis(360), "{run:?}");
+    assert!(
+        start.elapsed() > 199 * Duration::from_secs(1) / 500,
+        "{run:?}"
+    );
+    assert!(run.metrics.throttled > 0, "{run:?}");
 }
 
 #[derive(Debug)]

@@ -17,6 +17,10 @@ use crate::device::Report;
 use crate::profile::Profile;
 use crate::vmm::{Boot, Config, Vmm};
 
+/// The adapter paces interrupts. Where exits are slow, perf's own throttle would also set in, and
+/// put most samples just after the tick that lifts it.
+const KERNEL_ARGUMENTS: &str = "console=ttyS0 pci=off sysctl.kernel.perf_cpu_time_max_percent=0";
+
 /// Why this host's KVM cannot boot Linux, if it cannot.
 pub fn usable() -> Result<()> {
     // A paravirtual /dev/kvm exists without these flags, and cannot boot Linux.
@@ -86,7 +90,7 @@ impl Plan {
         Ok(Self {
             cpus: launch.options.cpus.try_into()?,
             memory: launch.memory,
-            command_line: kernel_command_line(launch.options, "console=ttyS0 pci=off"),
+            command_line: kernel_command_line(launch.options, KERNEL_ARGUMENTS),
             profile: launch.target.profile.clone(),
         })
     }

@@ -33,8 +33,7 @@ use crate::profile::{Arch, Kind, Profile, SourceChoice};
 
 /// The rig holds nothing to protect, so it does without defences that slow each exit. And because
 /// its interrupts are slow, its perf would throttle the adapter's events, which loses counts.
-const KERNEL_ARGUMENTS: &str = "mitigations=off init_on_alloc=0 \
-    sysctl.kernel.perf_cpu_time_max_percent=0";
+const KERNEL_ARGUMENTS: &str = "mitigations=off sysctl.kernel.perf_cpu_time_max_percent=0";
 /// The memory that the rig needs beyond its files and its guest's.
 const OWN_MEMORY: u64 = 192 << 20;
 /// How long a rig that is up gets to stop its machine and reply.

@@ -52,13 +52,14 @@ impl VcpuPmu {
     pub fn before_run(&mut self) -> Result<(), Error> {
         let kicked = self.meter.kicked();
         if kicked {
-            self.device.poll(self.meter.source());
+            self.device.poll(&mut self.meter);
         }
         if kicked || self.meter.accessed() {
             let raised = self.device.take_pmi();
-            if self.meter.settle(self.device.demands(), raised)? {
+            if raised {
                 self.interrupt()?;
             }
+            self.meter.settle(self.device.demands(), raised)?;
         }
         self.meter.enter();
         Ok(())
