@@ -26,7 +26,7 @@ fn overhead(
         (
             Mode::new(
                 "sampling",
-                &format!("perf record -q -B -N --no-bpf-event {sampled}"),
+                &format!("perf record -q -B -N --no-bpf-event -o perf.data {sampled}"),
             ),
             1.30,
         ),
