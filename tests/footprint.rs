@@ -59,7 +59,12 @@ fn cache_model_takes_nothing_until_used_and_then_under_a_quarter_of_the_cache() 
 
         let (mut core, l3) = model.unwrap();
         let used = allocation_counter::measure(|| {
-            (0..1 << 20).for_each(|line| _ = core.access(&l3, line * 64, line * 64));
+            for address in (0..64 << 20).step_by(256) {
+                while !core.offer(address, 0) {
+                    core.settle(&l3, |_, _, _| {});
+                    core.map(address, address);
+                }
+            }
         });
         let modelled = u64::from(geometry.l1d.kib + geometry.l2.kib + geometry.l3.kib) * 1024;
         println!(

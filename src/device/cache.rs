@@ -57,19 +57,12 @@ impl Default for CacheGeometry {
 impl CacheGeometry {
     /// The size of a line at every level.
     pub const LINE_BYTES: u64 = 64;
-    /// The most sets that the first level may have.
-    pub const MAX_L1_SETS: usize = 256;
 
     /// The key that makes the geometry impossible, and why.
     pub(crate) fn check(&self) -> Result<(), (&'static str, String)> {
         let mut inner_kib: u32 = 0;
         for (level, max_sets, kib, ways) in [
-            (
-                self.l1d,
-                Self::MAX_L1_SETS as u64,
-                "cache.l1d.kib",
-                "cache.l1d.ways",
-            ),
+            (self.l1d, 1 << 10, "cache.l1d.kib", "cache.l1d.ways"),
             (self.l2, 1 << 14, "cache.l2.kib", "cache.l2.ways"),
             (self.l3, 1 << 19, "cache.l3.kib", "cache.l3.ways"),
         ] {
@@ -79,7 +72,7 @@ impl CacheGeometry {
             let sets = level.sets();
             if sets * u64::from(level.ways) != level.lines()
                 || !sets.is_power_of_two()
-                || !(16..=max_sets).contains(&sets)
+                || !(64..=max_sets).contains(&sets)
             {
                 let CacheLevel {
                     kib: size,
@@ -87,7 +80,7 @@ impl CacheGeometry {
                 } = level;
                 let message = format!(
                     "{size} KiB in {count} ways of 64-byte lines does not make a number of sets \
-                     that is a power of two from 16 to {max_sets}; change `{kib}` or `{ways}`"
+                     that is a power of two from 64 to {max_sets}; change `{kib}` or `{ways}`"
                 );
                 return Err((kib, message));
             }

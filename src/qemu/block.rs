@@ -57,6 +57,8 @@ pub struct Step {
 pub struct Block {
     /// The index of the mode that it runs in.
     pub mode: usize,
+    /// Where it was first translated.
+    pub address: u64,
     pub steps: Box<[Step]>,
 }
 
@@ -69,6 +71,7 @@ impl Block {
         });
         Self {
             mode,
+            address: instructions[0].address,
             steps: steps.collect(),
         }
     }
@@ -117,5 +120,36 @@ impl Block {
         for event in steps.iter().flat_map(|step| step.events.iter()) {
             books.add(event, self.mode, each);
         }
+    }
+}
+
+/// A block's place in memory and its length, as one number that translated code can pass on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Ticket(pub u64);
+
+impl Ticket {
+    pub const NONE: Self = Self(0);
+    /// QEMU puts at most 512 instructions in a block, and Linux keeps the heap below 2^48.
+    const LENGTH_BITS: u32 = 16;
+
+    pub fn new(block: &Block) -> Self {
+        let address = std::ptr::from_ref(block).expose_provenance() as u64;
+        assert!(address.leading_zeros() >= Self::LENGTH_BITS);
+        Self(address << Self::LENGTH_BITS | block.steps.len() as u64)
+    }
+
+    #[inline]
+    pub fn length(self) -> u64 {
+        self.0 % (1 << Self::LENGTH_BITS)
+    }
+
+    /// # Safety
+    ///
+    /// The block has not been dropped, and is not while the result lives.
+    pub unsafe fn block<'a>(self) -> Option<&'a Block> {
+        let address = usize::try_from(self.0 >> Self::LENGTH_BITS).ok()?;
+        // SAFETY: the caller's promise.
+        unsafe { std::ptr::with_exposed_provenance::<Block>(address).as_ref() }
     }
 }

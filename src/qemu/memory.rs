@@ -50,7 +50,7 @@ unsafe fn core<'a>(data: sys::Data, vcpu: c_uint) -> &'a mut Core {
     unsafe { &mut *std::ptr::with_exposed_provenance_mut::<Core>(data as usize).add(vcpu as usize) }
 }
 
-/// This runs for every load and store, so all but the commonest case is out of line.
+/// This runs for every load and store.
 extern "C" fn on_access<const MODE: usize>(
     vcpu: c_uint,
     access: u32,
@@ -59,39 +59,41 @@ extern "C" fn on_access<const MODE: usize>(
 ) {
     // SAFETY: the callback is registered with that data.
     let core = unsafe { core(data, vcpu) };
-    if !core.repeats(address) {
-        look_up(vcpu, access, address, core, MODE);
+    if !core.offer(address, MODE) {
+        make_way(vcpu, access, address, core, MODE);
     }
 }
 
+/// Gives the core what it lacked to take an access.
+#[cold]
 #[inline(never)]
-extern "C" fn look_up(vcpu: c_uint, access: u32, address: u64, core: &mut Core, mode: usize) {
-    if !core.recalls(address) {
-        translate_and_access(vcpu, access, address, core, mode);
-    }
-}
-
-#[inline(never)]
-extern "C" fn translate_and_access(
-    vcpu: c_uint,
-    access: u32,
-    address: u64,
-    core: &mut Core,
-    mode: usize,
-) {
-    // SAFETY: this is the access's own callback, and QEMU's handle lasts as long.
-    let physical: u64 = unsafe {
-        let place = sys::qemu_plugin_get_hwaddr(access, address);
-        if place.is_null() || sys::qemu_plugin_hwaddr_is_io(place) {
-            return;
+extern "C" fn make_way(vcpu: c_uint, access: u32, address: u64, core: &mut Core, mode: usize) {
+    while !core.offer(address, mode) {
+        if core.is_full() {
+            settle_core(vcpu, core);
+            continue;
         }
-        sys::qemu_plugin_hwaddr_phys_addr(place)
-    };
-    vcpu::count(
-        vcpu,
-        core.access(&plugin().caches.l3, address, physical),
-        mode,
-    );
+        // SAFETY: this is the access's own callback, and QEMU's handle lasts as long.
+        unsafe {
+            let place = sys::qemu_plugin_get_hwaddr(access, address);
+            if place.is_null() || sys::qemu_plugin_hwaddr_is_io(place) {
+                return;
+            }
+            core.map(address, sys::qemu_plugin_hwaddr_phys_addr(place));
+        }
+    }
+}
+
+fn settle_core(vcpu: c_uint, core: &mut Core) {
+    core.settle(&plugin().caches.l3, |event, mode, misses| {
+        vcpu::count(vcpu, event, mode, misses)
+    });
+}
+
+/// Brings a vCPU's miss counts up to date.
+pub extern "C" fn on_settle(vcpu: c_uint, data: sys::Data) {
+    // SAFETY: the callback is registered with that data.
+    settle_core(vcpu, unsafe { core(data, vcpu) });
 }
 
 pub extern "C" fn on_remap(vcpu: c_uint, data: sys::Data) {

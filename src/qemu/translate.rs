@@ -4,7 +4,7 @@ use std::mem::offset_of;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::block::{Block, Ending, Instruction};
+use super::block::{Block, Ending, Instruction, Ticket};
 use super::target::PAGE_OFFSET;
 use super::vcpu::{self, Entry};
 use super::{memory, plugin, sys};
@@ -75,8 +75,19 @@ impl Translation {
         }
     }
 
-    fn call_if(&self, offset: usize, condition: u32, operand: u64, callback: sys::VcpuCallback) {
-        let (member, address) = (plugin().vcpus.member(offset), self.address());
+    fn call(&self, callback: sys::VcpuCallback, flags: u32, data: sys::Data) {
+        // SAFETY: the handle is valid.
+        unsafe { sys::qemu_plugin_register_vcpu_tb_exec_cb(self.0, callback, flags, data) }
+    }
+
+    fn call_if(
+        &self,
+        offset: usize,
+        (condition, operand): (u32, u64),
+        callback: sys::VcpuCallback,
+        data: sys::Data,
+    ) {
+        let member = plugin().vcpus.member(offset);
         // SAFETY: as in `inline`.
         unsafe {
             sys::qemu_plugin_register_vcpu_tb_exec_cond_cb(
@@ -86,7 +97,7 @@ impl Translation {
                 condition,
                 member,
                 operand,
-                address,
+                data,
             );
         }
     }
@@ -150,20 +161,11 @@ impl Translation {
         }
     }
 
-    fn count(&self, mode: usize, instructions: &[Instruction], needs: Needs) {
-        let block = Box::new(Block::new(mode, instructions, needs.counted));
-        let pointer = std::ptr::from_ref::<Block>(&block).expose_provenance() as u64;
+    /// Lets the block take back what QEMU makes the vCPU start twice.
+    fn watch_restarts(&self, instructions: &[Instruction], ticket: Ticket) {
         let first: &Instruction = &instructions[0];
         if first.ending == Ending::Repeats {
-            // SAFETY: the handle is valid.
-            unsafe {
-                sys::qemu_plugin_register_vcpu_tb_exec_cb(
-                    self.0,
-                    vcpu::on_round,
-                    sys::NO_REGS,
-                    first.address,
-                )
-            };
+            self.call(vcpu::on_round, sys::NO_REGS, first.address);
         } else if instructions.len() == 1 && !first.events.contains(Event::Branches) {
             // SAFETY: the handle is valid, and the block has this instruction.
             unsafe {
@@ -173,33 +175,53 @@ impl Translation {
                     vcpu::on_lone_access,
                     sys::NO_REGS,
                     sys::MEM_RW,
-                    pointer,
+                    ticket.0,
                 );
             }
         }
-        self.inline(sys::INLINE_STORE, offset_of!(Entry, block), pointer);
-        self.watch_memory(mode, instructions, needs.counted);
-        for event in needs
-            .counted
-            .iter()
-            .filter(|event| block.count(*event) != 0)
-        {
+    }
+
+    fn count(&self, mode: usize, instructions: &[Instruction], Needs { counted, checked }: Needs) {
+        self.watch_memory(mode, instructions, counted);
+        if checked == Events::default() && counted.iter().all(is_cache_event) {
+            return;
+        }
+        let block = Box::new(Block::new(mode, instructions, counted));
+        let (ticket, mut inline) = (Ticket::new(&block), counted);
+        // Any block may follow a cache event, which is not known ahead.
+        let may_expire = |event: &Event| block.count(*event) != 0 || is_cache_event(*event);
+        let mut checks: Events = checked.iter().filter(may_expire).collect();
+        self.watch_restarts(instructions, ticket);
+        if MISSES.iter().any(|miss| checked.contains(*miss)) {
+            self.call(memory::on_settle, sys::NO_REGS, plugin().caches.data());
+        }
+        let branches = usize::try_from(block.count(Event::Branches)).ok();
+        let counter = branches.and_then(|branches| vcpu::ON_BLOCK[mode].get(branches));
+        let counter = counter.filter(|_| checks.contains(Event::Instructions));
+        if counter.is_some() {
+            inline.remove(Event::Instructions);
+            inline.remove(Event::Branches);
+            checks.remove(Event::Instructions);
+        } else {
+            self.inline(sys::INLINE_STORE, offset_of!(Entry, block), ticket.0);
+        }
+        for event in inline.iter().filter(|event| block.count(*event) != 0) {
             self.inline(
                 sys::INLINE_ADD,
                 Entry::cell(event, mode),
                 block.count(event),
             );
         }
-        // Any block may follow a cache event, which is not known ahead.
-        let may_expire = |event: &Event| {
-            block.count(*event) != 0 || *event == Event::L1dAccesses || MISSES.contains(event)
-        };
-        for event in needs.checked.iter().filter(may_expire) {
+        // A deadline may take the whole block back, so all of it is counted first.
+        if let Some(counter) = counter {
+            self.call(*counter, sys::RW_REGS_PC, ticket.0);
+        }
+        for event in checks.iter() {
             self.call_if(
                 Entry::cell(event, mode),
-                sys::COND_LT,
-                EXPIRED_BELOW,
+                (sys::COND_LT, EXPIRED_BELOW),
                 vcpu::on_deadline,
+                ticket.0,
             );
         }
         plugin()
@@ -211,6 +233,10 @@ impl Translation {
     }
 }
 
+fn is_cache_event(event: Event) -> bool {
+    event == Event::L1dAccesses || MISSES.contains(&event)
+}
+
 pub extern "C" fn on_translate(handle: sys::Handle, _: sys::Data) {
     let (translator, translation) = (&plugin().translator, Translation(handle));
     vcpu::with_translating(|target, cpu, instructions| {
@@ -219,9 +245,9 @@ pub extern "C" fn on_translate(handle: sys::Handle, _: sys::Data) {
         if translator.landing(translation.address()).load(Relaxed) {
             translation.call_if(
                 offset_of!(Entry, awaits_landing),
-                sys::COND_NE,
-                0,
+                (sys::COND_NE, 0),
                 vcpu::on_landing,
+                translation.address(),
             );
         }
         let needs: Needs = plugin().switch.current();

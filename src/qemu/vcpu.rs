@@ -3,11 +3,12 @@
 use std::cell::{Cell, UnsafeCell};
 use std::ffi::{c_int, c_uint};
 use std::mem::offset_of;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-use super::block::{Block, Instruction};
+use super::block::{Block, Instruction, Ticket};
 use super::cpu::Cpu;
 use super::target::{Context, Discontinuity, Flow, PAGE_OFFSET, Target};
-use super::{plugin, sys};
+use super::{memory, plugin, sys};
 use crate::device::{Demand, Event, Modes};
 use crate::profile::Arch;
 use crate::source::tcg::ledger::{Books, Cells, Ledger};
@@ -18,8 +19,8 @@ const HOUSEKEEPING_INTERVAL: u32 = 64;
 /// What translated code reads and writes: a vCPU's entry in the scoreboard.
 #[repr(C)]
 pub struct Entry {
-    /// The block that started last, or null.
-    pub block: *const Block,
+    /// The block that started last, if any.
+    pub block: Ticket,
     pub awaits_landing: u64,
     cells: Cells,
 }
@@ -57,6 +58,9 @@ unsafe impl Sync for Vcpus {}
 // SAFETY: neither QEMU's handles nor GLib's arrays belong to a thread.
 unsafe impl Send for Vcpus {}
 
+/// The scoreboard's first entry. QEMU moves it when it adds vCPUs, and then flushes.
+static ENTRIES: AtomicPtr<Entry> = AtomicPtr::new(std::ptr::null_mut());
+
 thread_local! {
     /// The vCPU that this thread runs. The translation callback is not told.
     static RUNNING: Cell<Option<c_uint>> = const { Cell::new(None) };
@@ -82,20 +86,32 @@ impl Vcpus {
     ///
     /// All vCPUs are stopped.
     pub unsafe fn forget_blocks(&self) {
+        if ENTRIES.load(Relaxed).is_null() {
+            return;
+        }
+        self.locate_entries();
         for (index, state) in (0..).zip(&self.states) {
             // SAFETY: nothing else runs, and a vCPU with a state has started.
             unsafe {
                 if (*state.get()).is_some() {
-                    (*self.entry(index)).block = std::ptr::null();
+                    (*self.entry(index)).block = Ticket::NONE;
                 }
             }
         }
     }
 
-    /// The scoreboard moves when QEMU adds vCPUs, so the result holds for one callback.
     fn entry(&self, index: c_uint) -> *mut Entry {
-        // SAFETY: the scoreboard is never freed, and QEMU checks the index.
-        unsafe { sys::qemu_plugin_scoreboard_find(self.scoreboard, index).cast() }
+        ENTRIES
+            .load(Relaxed)
+            .wrapping_byte_add(index as usize * Entry::STRIDE)
+    }
+
+    fn locate_entries(&self) {
+        // SAFETY: the scoreboard is never freed, and a vCPU has started.
+        ENTRIES.store(
+            unsafe { sys::qemu_plugin_scoreboard_find(self.scoreboard, 0) }.cast(),
+            Relaxed,
+        );
     }
 }
 
@@ -125,14 +141,11 @@ pub fn with_translating(work: impl FnOnce(&mut dyn Target, &mut Cpu, &mut Vec<In
     );
 }
 
-/// Counts one of each of `events`, from a callback of that vCPU.
-pub fn count(index: c_uint, events: &[Event], mode: usize) {
+/// Counts `events`, from a callback of that vCPU.
+pub fn count(index: c_uint, event: Event, mode: usize, events: u64) {
     // SAFETY: as in `with_vcpu`.
-    let cells: &mut Cells = unsafe { &mut (*plugin().vcpus.entry(index)).cells };
-    for event in events {
-        let cell = &mut cells[*event as usize][mode];
-        *cell = cell.wrapping_add(1);
-    }
+    let cell: &mut u64 = unsafe { &mut (*plugin().vcpus.entry(index)).cells[event as usize][mode] };
+    *cell = cell.wrapping_add(events);
 }
 
 impl Vcpu {
@@ -147,7 +160,7 @@ impl Vcpu {
             cells: &mut entry.cells,
         };
         // SAFETY: a block lives until the next flush, which clears this pointer.
-        let block: Option<&Block> = unsafe { entry.block.as_ref() };
+        let block: Option<&Block> = unsafe { entry.block.block() };
         let mut context = Context {
             cpu: &mut self.cpu,
             books,
@@ -155,7 +168,7 @@ impl Vcpu {
         };
         let result = work(&mut *self.target, &mut context);
         if context.block.is_none() {
-            entry.block = std::ptr::null();
+            entry.block = Ticket::NONE;
         }
         result
     }
@@ -165,7 +178,7 @@ impl Vcpu {
         self.demands.clear();
         self.target.demands(&mut self.demands);
         // SAFETY: as in `enter`.
-        let running: usize = unsafe { entry.block.as_ref() }.map_or(0, |block| block.mode);
+        let running: usize = unsafe { entry.block.block() }.map_or(0, |block| block.mode);
         let needs = Books {
             ledger: &mut self.ledger,
             cells: &mut entry.cells,
@@ -180,6 +193,7 @@ impl Vcpu {
 ///
 /// A jump leaves by `longjmp`, so the caller must hold nothing that needs dropping.
 fn serve(index: c_uint, work: impl FnOnce(&mut dyn Target, &mut Context) -> Flow) {
+    memory::on_settle(index, plugin().caches.data());
     let flow: Flow = with_vcpu(index, |vcpu, entry| {
         let flow = vcpu.enter(entry, work);
         vcpu.arm(entry);
@@ -199,6 +213,9 @@ pub fn refuse(reason: &str) -> ! {
 
 pub extern "C" fn on_init(index: c_uint, _: sys::Data) {
     let vcpus: &Vcpus = &plugin().vcpus;
+    if ENTRIES.load(Relaxed).is_null() {
+        vcpus.locate_entries();
+    }
     if RUNNING
         .replace(Some(index))
         .is_some_and(|other| other != index)
@@ -245,7 +262,11 @@ pub extern "C" fn on_hook(index: c_uint, data: sys::Data) {
     });
 }
 
-pub extern "C" fn on_deadline(index: c_uint, address: sys::Data) {
+#[cold]
+#[inline(never)]
+pub extern "C" fn on_deadline(index: c_uint, block: sys::Data) {
+    // SAFETY: the block is running, so it has not been flushed.
+    let address: u64 = unsafe { Ticket(block).block() }.map_or(0, |block| block.address);
     serve(index, |target, context| {
         let flow = target.deadline(context, address);
         if flow != Flow::Continue {
@@ -253,6 +274,30 @@ pub extern "C" fn on_deadline(index: c_uint, address: sys::Data) {
         }
         flow
     });
+}
+
+/// For each mode, the callbacks that count a block without and with a branch, and check the
+/// deadline in instructions. One call costs less than the inline code for a check alone.
+pub const ON_BLOCK: [[sys::VcpuCallback; 2]; Modes::COUNT] = [
+    [on_block::<0, 0>, on_block::<0, 1>],
+    [on_block::<1, 0>, on_block::<1, 1>],
+    [on_block::<2, 0>, on_block::<2, 1>],
+    [on_block::<3, 0>, on_block::<3, 1>],
+    [on_block::<4, 0>, on_block::<4, 1>],
+];
+
+extern "C" fn on_block<const MODE: usize, const BRANCHES: u64>(index: c_uint, block: sys::Data) {
+    let entries: *mut Entry = ENTRIES.load(Relaxed);
+    // SAFETY: as in `with_vcpu`.
+    let entry: &mut Entry = unsafe { &mut *entries.byte_add(index as usize * Entry::STRIDE) };
+    entry.block = Ticket(block);
+    let branches = &mut entry.cells[Event::Branches as usize][MODE];
+    *branches = branches.wrapping_add(BRANCHES);
+    let instructions = &mut entry.cells[Event::Instructions as usize][MODE];
+    *instructions = instructions.wrapping_add(Ticket(block).length());
+    if instructions.cast_signed() >= 0 {
+        on_deadline(index, block);
+    }
 }
 
 pub extern "C" fn on_landing(index: c_uint, address: sys::Data) {
@@ -265,6 +310,9 @@ pub extern "C" fn on_discontinuity(index: c_uint, kind: c_int, from: u64, to: u6
     } else {
         Discontinuity::Exception
     };
+    // Another vCPU may have changed a mapping, and the handler may be about to.
+    memory::on_remap(index, plugin().caches.data());
+    memory::on_settle(index, plugin().caches.data());
     if to != from {
         plugin().translator.add_landing(to);
     }
@@ -291,17 +339,15 @@ pub extern "C" fn on_round(index: c_uint, address: sys::Data) {
 /// A block of one instruction has accessed memory. When an instruction turns out to address a
 /// device, QEMU abandons its block and replays it alone, with memory callbacks only.
 pub extern "C" fn on_lone_access(index: c_uint, _: u32, _: u64, lone: sys::Data) {
-    let lone: *const Block =
-        std::ptr::with_exposed_provenance(usize::try_from(lone).expect("it was a pointer"));
     with_vcpu(index, |vcpu, entry| {
-        if entry.block == lone {
+        // SAFETY: the block is running, so it has not been flushed.
+        let Some(lone) = unsafe { Ticket(lone).block() }.filter(|_| entry.block != Ticket(lone))
+        else {
             return;
-        }
-        // SAFETY: the running block's record lives until the next flush.
-        let offset: u16 = unsafe { &*lone }.steps[0].offset;
+        };
         vcpu.enter(entry, |_, context| {
             if let Some(abandoned) = context.block.take() {
-                abandoned.take_back(abandoned.after(offset.into()), &mut context.books);
+                abandoned.take_back(abandoned.after(lone.address), &mut context.books);
             }
         });
     });

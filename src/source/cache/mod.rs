@@ -1,6 +1,7 @@
 //! A model of the data caches, driven by a guest's memory accesses. `docs/cache-model.md` states
 //! its assumptions.
 
+mod private;
 mod set;
 mod shared;
 #[cfg(test)]
@@ -8,110 +9,135 @@ mod tests;
 
 pub use shared::L3;
 
-use crate::device::{CacheGeometry, Event};
-use set::{Set, Shape, Tags};
+use crate::device::{CacheGeometry, Event, Modes};
+use private::Private;
 
 /// The miss events of the levels, from the first outwards.
 pub const MISSES: [Event; 3] = [Event::L1dMisses, Event::L2Misses, Event::L3Misses];
 
-/// No address is in this line.
-const NO_LINE: u64 = u64::MAX;
+const LINE: u64 = CacheGeometry::LINE_BYTES;
+const PAGE: u64 = 4096;
+const LINES_IN_PAGE: usize = 64;
+const PAGES: usize = 1024;
+const BATCH: usize = 256;
+/// No line or page has this number.
+const NONE: u64 = u64::MAX;
 
 /// One vCPU's own caches.
 ///
-/// Translating an address costs more than the rest of a hit, so the L1 also knows its lines by the
-/// virtual address last used for them, until the address space changes.
+/// A branch on whether a level hits is mispredicted so often that it costs more than the lookup.
+/// So accesses are queued, and each level takes a batch of them without branching.
 #[repr(C, align(128))]
 pub struct Core {
-    set_mask: u64,
-    /// The virtual line last used in each L1 set. Using it again changes nothing.
-    latest: [u64; CacheGeometry::MAX_L1_SETS],
+    /// The virtual line last used at each place in a page. It is the most recent line of its L1
+    /// set, so using it again changes nothing.
+    latest: [u64; LINES_IN_PAGE],
+    /// Virtual pages, with their physical addresses.
+    pages: [(u64, u64); PAGES],
+    /// The physical addresses of lines, with the index of the accessing mode in the low bits.
+    queue: [u64; BATCH],
+    queued: usize,
+    has_pages: bool,
     vcpu: usize,
-    l1_shape: Shape,
-    l2_shape: Shape,
-    // Empty until the first access.
-    aliases: Box<[Tags]>,
-    l1: Box<[Set]>,
-    l2: Box<[Set]>,
+    levels: [Private; 2],
 }
 
 impl Core {
-    /// Empty caches for the vCPU with that index.
+    /// Empty caches for the vCPU with that index. They take their memory at the first access.
     pub fn new(geometry: &CacheGeometry, vcpu: usize) -> Self {
         Self {
-            set_mask: geometry.l1d.sets() - 1,
-            latest: [NO_LINE; CacheGeometry::MAX_L1_SETS],
+            latest: [NONE; LINES_IN_PAGE],
+            pages: [(NONE, 0); PAGES],
+            queue: [0; BATCH],
+            queued: 0,
+            has_pages: false,
             vcpu,
-            l1_shape: Shape::new(geometry.l1d),
-            l2_shape: Shape::new(geometry.l2),
-            aliases: Box::default(),
-            l1: Box::default(),
-            l2: Box::default(),
+            levels: [geometry.l1d, geometry.l2].map(Private::new),
         }
     }
 
-    /// Whether an access to this virtual address is a hit that changes nothing, as most are.
+    /// Takes an access to a virtual address, made in the mode with that index. If it returns
+    /// false, call [`Core::settle`] if it [is full](Core::is_full), else [`Core::map`], and repeat.
     #[inline]
-    pub fn repeats(&self, address: u64) -> bool {
-        let line = address / CacheGeometry::LINE_BYTES;
-        self.latest[(line & self.set_mask & 0xff) as usize] == line
-    }
-
-    /// Whether the L1 knows this virtual address. If so, the access is done.
-    #[inline]
-    pub fn recalls(&mut self, address: u64) -> bool {
-        let line = address / CacheGeometry::LINE_BYTES;
-        let index = self.l1_shape.set(line);
-        let Some(way) = self
-            .aliases
-            .get(index)
-            .and_then(|aliases| aliases.find(self.l1_shape.tag(line)))
+    #[must_use]
+    pub fn offer(&mut self, address: u64, mode: usize) -> bool {
+        let line = address / LINE;
+        let latest = &mut self.latest[index(line, LINES_IN_PAGE)];
+        if *latest == line {
+            return true;
+        }
+        let (page, frame) = self.pages[index(address / PAGE, PAGES)];
+        let Some(place) = self
+            .queue
+            .get_mut(self.queued)
+            .filter(|_| page == address / PAGE)
         else {
             return false;
         };
-        self.l1[index].recency.touch(way);
-        self.latest[index] = line;
+        *place = frame | address & (PAGE - LINE) | mode as u64;
+        *latest = line;
+        self.queued += 1;
         true
     }
 
-    /// Accesses memory that the L1 does not [recall](Core::recalls). Returns the events of the
-    /// levels that missed.
-    pub fn access(&mut self, l3: &L3, address: u64, physical: u64) -> &'static [Event] {
-        if self.l1.is_empty() {
-            self.aliases = vec![Tags::EMPTY; self.l1_shape.sets()].into();
-            self.l1 = vec![Set::EMPTY; self.l1_shape.sets()].into();
-            self.l2 = vec![Set::EMPTY; self.l2_shape.sets()].into();
-        }
-        let (alias, line) = (
-            address / CacheGeometry::LINE_BYTES,
-            physical / CacheGeometry::LINE_BYTES,
-        );
-        let (l1, l2) = (self.l1_shape, self.l2_shape);
-        // The virtual address picks the set, so the tag must be the whole physical page.
-        let index = l1.set(alias);
-        let placement = self.l1[index].access(l1.within_page().tag(line), l1.ways, u16::MAX);
-        self.aliases[index].0[placement.way] = l1.tag(alias);
-        self.latest[index] = alias;
+    /// Whether the queue has no room.
+    pub fn is_full(&self) -> bool {
+        self.queued == BATCH
+    }
 
-        let levels = if placement.replaced.is_none() {
-            0
-        } else if self.l2[l2.set(line)]
-            .access(l2.tag(line), l2.ways, u16::MAX)
-            .replaced
-            .is_none()
-        {
-            1
-        } else if l3.access(self.vcpu, line) {
-            2
-        } else {
-            3
-        };
-        &MISSES[..levels]
+    /// Learns the physical address of a virtual one.
+    pub fn map(&mut self, address: u64, physical: u64) {
+        self.pages[index(address / PAGE, PAGES)] = (address / PAGE, physical & !(PAGE - 1));
+        self.has_pages = true;
     }
 
     /// Forgets virtual addresses, because they may now mean other memory. The lines stay.
     pub fn remap(&mut self) {
-        self.latest[..self.aliases.len()].fill(NO_LINE);
-        self.aliases.fill(Tags::EMPTY);
+        if std::mem::take(&mut self.has_pages) {
+            self.latest.fill(NONE);
+            self.pages.fill((NONE, 0));
+        }
     }
+
+    /// Passes the queued accesses through the levels, and tells `count` how many missed each, by
+    /// the index of the mode.
+    pub fn settle(&mut self, l3: &L3, mut count: impl FnMut(Event, usize, u64)) {
+        let mut left: usize = std::mem::take(&mut self.queued);
+        for (level, event) in MISSES.into_iter().enumerate() {
+            let accesses = &mut self.queue[..left];
+            if accesses.is_empty() {
+                return;
+            }
+            left = match self.levels.get_mut(level) {
+                Some(private) => private.sift(accesses),
+                None => l3.sift(self.vcpu, accesses),
+            };
+            let mode = |access: &u64| index(*access, Modes::COUNT.next_power_of_two());
+            for run in accesses[..left].chunk_by(|a, b| mode(a) == mode(b)) {
+                count(event, mode(&run[0]), run.len() as u64);
+            }
+        }
+    }
+}
+
+/// Where `number` goes in a table whose `length` is a power of two.
+#[inline]
+#[allow(
+    clippy::cast_possible_truncation,
+    reason = "only the low bits are wanted"
+)]
+fn index(number: u64, length: usize) -> usize {
+    number as usize & (length - 1)
+}
+
+/// Moves the accesses whose lines miss to the front, in order, and returns their number.
+#[inline]
+fn keep_misses(accesses: &mut [u64], mut hits: impl FnMut(u64) -> bool) -> usize {
+    let mut misses: usize = 0;
+    for next in 0..accesses.len() {
+        let access = accesses[next];
+        accesses[misses] = access;
+        misses += usize::from(!hits(access / LINE));
+    }
+    misses
 }

@@ -5,9 +5,13 @@ use std::sync::atomic::{
 };
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use super::set::{Set, Shape, Tags, WAYS};
+use wide::u32x16;
+
+use super::keep_misses;
+use super::set::{INVALID, Shape};
 use crate::device::{CacheLevel, CacheSource, Event, MAX_CLASSES, MAX_RMIDS, Provenance};
 
+const WAYS: usize = CacheLevel::MAX_WAYS as usize;
 const LANES: usize = u16::BITS as usize;
 
 /// A total that one thread adds to, and any may read.
@@ -42,8 +46,50 @@ struct Client {
     turnover: OnceLock<Box<[Turnover]>>,
 }
 
+/// A set whose ways keep their places, because allocation masks name them.
+struct Set {
+    tags: [u32; WAYS],
+    owners: [u16; WAYS],
+    /// The ways, a nibble each, from the most recently used upwards.
+    recency: u64,
+}
+
+impl Set {
+    const EMPTY: Self = Self {
+        tags: [INVALID; WAYS],
+        owners: [0; WAYS],
+        recency: 0xfedc_ba98_7654_3210,
+    };
+
+    fn find(&self, tag: u32) -> Option<usize> {
+        let found = u32x16::from_array(self.tags)
+            .simd_eq(u32x16::splat(tag))
+            .to_bitmask();
+        (found != 0).then_some(found.trailing_zeros() as usize)
+    }
+
+    fn touch(&mut self, way: usize) {
+        const ONES: u64 = u64::MAX / 0xf;
+        let differences = self.recency ^ (way as u64 * ONES);
+        // The top bit of the lowest nibble that is zero, and then all bits up to that one.
+        let zeros = differences.wrapping_sub(ONES) & !differences & (ONES << 3);
+        let moved = zeros ^ zeros.wrapping_sub(1);
+        self.recency = self.recency & !moved | (self.recency << 4) & moved | way as u64;
+    }
+
+    /// The least recently used of the first `ways` ways that is in the mask, or of all if none is.
+    fn victim(&self, ways: u32, mask: u16) -> usize {
+        let way_at = |rank: u32| (self.recency >> (4 * rank) & 0xf) as usize;
+        (0..ways)
+            .rev()
+            .map(way_at)
+            .find(|way| mask >> way & 1 != 0)
+            .unwrap_or(way_at(ways - 1))
+    }
+}
+
 #[repr(align(128))]
-struct Guarded(Mutex<(Set, [u16; WAYS])>);
+struct Guarded(Mutex<Set>);
 
 /// A model of the shared cache, in which each line carries the RMID that filled it and leaves only
 /// by eviction. It takes its memory at the first access.
@@ -65,37 +111,42 @@ impl L3 {
         }
     }
 
-    /// Whether `line` was there. Only `vcpu`'s own thread may call this.
-    pub(super) fn access(&self, vcpu: usize, line: u64) -> bool {
+    /// Makes the accesses, and [keeps the misses](keep_misses). Only `vcpu`'s own thread may.
+    pub(super) fn sift(&self, vcpu: usize, accesses: &mut [u64]) -> usize {
         let client: &Client = &self.clients[vcpu];
         let (rmid, class) = (client.rmid.load(Relaxed), client.class.load(Relaxed));
         let mask: u16 = self.classes[usize::from(class)].load(Relaxed);
-        // Higher bits are mixed in so that a stride does not stay in one lane.
-        let lane = ((line ^ line >> 4 ^ line >> 8 ^ line >> 12) & 0xf) as usize;
-        client.accesses[lane].increment();
-
-        let empty = || Guarded(Mutex::new((Set::EMPTY, [0; WAYS])));
-        let sets = self
-            .sets
-            .get_or_init(|| (0..self.shape.sets()).map(|_| empty()).collect());
-        let (set, owners) = &mut *sets[self.shape.set(line)]
-            .0
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
-        let placement = set.access(self.shape.tag(line), self.shape.ways, mask);
-        let Some(replaced) = placement.replaced else {
-            return true;
-        };
-        client.misses[lane].increment();
         let turnover = client
             .turnover
             .get_or_init(|| (0..MAX_RMIDS).map(|_| Turnover::default()).collect());
-        turnover[usize::from(rmid)].filled.increment();
-        let owner: u16 = std::mem::replace(&mut owners[placement.way], rmid);
-        if replaced != Tags::INVALID {
-            turnover[usize::from(owner)].evicted.increment();
-        }
-        false
+        let sets = self.sets.get_or_init(|| {
+            (0..self.shape.sets())
+                .map(|_| Guarded(Mutex::new(Set::EMPTY)))
+                .collect()
+        });
+        keep_misses(accesses, |line| {
+            // Higher bits are mixed in so that a stride does not stay in one lane.
+            let lane = ((line ^ line >> 4 ^ line >> 8 ^ line >> 12) & 0xf) as usize;
+            client.accesses[lane].increment();
+            let mut set = sets[self.shape.set(line)]
+                .0
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner);
+            let tag = self.shape.tag(line);
+            if let Some(way) = set.find(tag) {
+                set.touch(way);
+                return true;
+            }
+            let way = set.victim(self.shape.ways, mask);
+            client.misses[lane].increment();
+            turnover[usize::from(rmid)].filled.increment();
+            if set.tags[way] != INVALID {
+                turnover[usize::from(set.owners[way])].evicted.increment();
+            }
+            (set.tags[way], set.owners[way]) = (tag, rmid);
+            set.touch(way);
+            false
+        })
     }
 
     fn sum(&self, rmid: u16, total: fn(&Turnover) -> &Total) -> Option<u64> {
@@ -113,8 +164,8 @@ impl L3 {
             .get()
             .into_iter()
             .flatten()
-            .flat_map(|set| set.0.lock().unwrap().0.tags.0);
-        tags.filter(|tag| *tag != Tags::INVALID).count() as u64
+            .flat_map(|set| set.0.lock().unwrap().tags);
+        tags.filter(|tag| *tag != INVALID).count() as u64
     }
 }
 

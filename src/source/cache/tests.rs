@@ -6,18 +6,19 @@ use super::*;
 use crate::device::{CacheLevel, CacheSource, testing};
 
 const SMALL: CacheGeometry = CacheGeometry {
-    l1d: CacheLevel { kib: 2, ways: 2 },
-    l2: CacheLevel { kib: 6, ways: 3 },
-    l3: CacheLevel { kib: 16, ways: 16 },
+    l1d: CacheLevel { kib: 16, ways: 2 },
+    l2: CacheLevel { kib: 36, ways: 9 },
+    l3: CacheLevel { kib: 64, ways: 16 },
 };
 
-/// How many levels an access misses, taking the short cuts as the plugin does.
+/// How many levels an access misses.
 fn misses(core: &mut Core, l3: &L3, address: u64, physical: u64) -> usize {
-    if core.repeats(address) || core.recalls(address) {
-        0
-    } else {
-        core.access(l3, address, physical).len()
+    while !core.offer(address, 0) {
+        core.map(address, physical);
     }
+    let mut levels = 0;
+    core.settle(l3, |_, _, _| levels += 1);
+    levels
 }
 
 fn stream(core: &mut Core, l3: &L3, lines: std::ops::Range<u64>) {
@@ -55,26 +56,43 @@ fn address_spaces_share_no_lines_but_aliases_do() {
 fn occupancy_outlives_its_owner_and_falls_by_eviction() {
     let (mut core, l3) = (Core::new(&SMALL, 0), L3::new(SMALL.l3, 1));
     l3.associate(0, 1, 0);
-    stream(&mut core, &l3, 0..128);
+    stream(&mut core, &l3, 0..512);
     l3.associate(0, 2, 0);
-    stream(&mut core, &l3, 128..256);
-    assert_eq!(l3.occupancy(1), Some(128));
-    stream(&mut core, &l3, 256..320);
-    assert_eq!([1, 2].map(|rmid| l3.occupancy(rmid)), [Some(64), Some(192)]);
-    assert_eq!(l3.traffic(1), Some(128));
+    stream(&mut core, &l3, 512..1024);
+    assert_eq!(l3.occupancy(1), Some(512));
+    stream(&mut core, &l3, 1024..1280);
+    assert_eq!(
+        [1, 2].map(|rmid| l3.occupancy(rmid)),
+        [Some(256), Some(768)]
+    );
+    assert_eq!(l3.traffic(1), Some(512));
 }
 
 #[test]
 fn a_class_fills_only_its_ways() {
     let (mut core, l3) = (Core::new(&SMALL, 0), L3::new(SMALL.l3, 1));
-    stream(&mut core, &l3, 0..256);
+    stream(&mut core, &l3, 0..1024);
     l3.allocate(3, 0b1_1100);
     l3.associate(0, 7, 3);
-    stream(&mut core, &l3, 1000..9000);
+    stream(&mut core, &l3, 2000..9000);
     assert_eq!(
         [0, 7].map(|rmid| l3.occupancy(rmid)),
-        [Some(13 * 16), Some(3 * 16)]
+        [Some(13 * 64), Some(3 * 64)]
     );
+}
+
+#[test]
+fn a_batch_counts_each_miss_in_its_own_mode() {
+    let (mut core, l3) = (Core::new(&SMALL, 0), L3::new(SMALL.l3, 1));
+    for (page, mode) in [(0, 0), (1, 0), (0, 1), (2, 3), (3, 0)] {
+        core.map(page * PAGE, page * PAGE);
+        assert!(core.offer(page * PAGE, mode));
+    }
+    let mut by_mode = [0; Modes::COUNT];
+    core.settle(&l3, |event, mode, misses| {
+        by_mode[mode] += misses * u64::from(event == Event::L3Misses)
+    });
+    assert_eq!(by_mode, [3, 0, 0, 1, 0]);
 }
 
 proptest! {
@@ -82,7 +100,7 @@ proptest! {
 
     #[test]
     fn each_access_ends_where_plain_lru_lists_say(
-        accesses in prop::collection::vec((0..8u64, 0..4096u64, 0..50u8), 0..2000),
+        accesses in prop::collection::vec((0..24u64, 0..256u64, 0..50u8), 0..2000),
     ) {
         let (mut core, l3) = (Core::new(&SMALL, 0), L3::new(SMALL.l3, 1));
         let mut levels = [SMALL.l1d, SMALL.l2, SMALL.l3].map(|level| Plain(level, HashMap::new()));
@@ -100,7 +118,7 @@ proptest! {
 
     #[test]
     fn occupancy_is_the_valid_lines_and_hits_and_misses_are_the_accesses(
-        accesses in prop::collection::vec((0..2usize, 0..1000u64, 0..5u16, 0..3u8), 0..2000),
+        accesses in prop::collection::vec((0..2usize, 0..4000u64, 0..5u16, 0..3u8), 0..2000),
         masks: [u16; 3],
     ) {
         let l3 = L3::new(SMALL.l3, 2);

@@ -34,6 +34,10 @@ impl Events {
         self.0 |= Self::of(event).0;
     }
 
+    pub fn remove(&mut self, event: Event) {
+        self.0 &= !Self::of(event).0;
+    }
+
     pub fn iter(self) -> impl Iterator<Item = Event> {
         let mut left = self.0;
         std::iter::from_fn(move || {
@@ -41,6 +45,16 @@ impl Events {
             left &= left - 1;
             Some(*event)
         })
+    }
+}
+
+impl FromIterator<Event> for Events {
+    fn from_iter<I: IntoIterator<Item = Event>>(events: I) -> Self {
+        Self(
+            events
+                .into_iter()
+                .fold(0, |bits, event| bits | Self::of(event).0),
+        )
     }
 }
 
