@@ -148,7 +148,7 @@ impl Translation {
                         sys::NO_REGS,
                         caches,
                     );
-                } else if modelled {
+                } else if modelled && !instruction.bracketed {
                     sys::qemu_plugin_register_vcpu_mem_cb(
                         handle,
                         memory::ON_ACCESS[mode],

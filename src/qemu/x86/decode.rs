@@ -49,6 +49,7 @@ impl Hook {
 
 /// Describes a block. A nested guest's accesses are left to its hypervisor.
 pub fn decode(instructions: &mut [Instruction], nested: bool) {
+    bracket_stack_runs(instructions);
     let (count, mut follows) = (instructions.len(), false);
     for (index, instruction) in instructions.iter_mut().enumerate() {
         let ends_block = index + 1 == count;
@@ -96,6 +97,26 @@ pub fn decode(instructions: &mut [Instruction], nested: bool) {
         });
         instruction.lands_after = kind == Some(Kind::Vmrun);
         follows = matches!(kind, Some(Kind::Cpuid | Kind::Rdmsr));
+    }
+}
+
+/// Marks the inner instructions of each run of pushes or of pops. The longest that a compiler
+/// emits, six registers and a return address, is shorter than a line.
+fn bracket_stack_runs(instructions: &mut [Instruction]) {
+    const LONGEST: usize = 8;
+    let pushes = |instruction: &Instruction| match instruction.bytes() {
+        [0x50..=0x57] | [0x41, 0x50..=0x57] | [0xe8, ..] => Some(true),
+        [0x58..=0x5f | 0xc3] | [0x41, 0x58..=0x5f] => Some(false),
+        _ => None,
+    };
+    for run in instructions.chunk_by_mut(|a, b| pushes(a).is_some() && pushes(a) == pushes(b)) {
+        if let [_, inner @ .., _] = run
+            && inner.len() + 2 <= LONGEST
+        {
+            inner
+                .iter_mut()
+                .for_each(|instruction| instruction.bracketed = true);
+        }
     }
 }
 

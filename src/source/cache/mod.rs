@@ -134,10 +134,17 @@ fn index(number: u64, length: usize) -> usize {
 #[inline]
 fn keep_misses(accesses: &mut [u64], mut hits: impl FnMut(u64) -> bool) -> usize {
     let mut misses: usize = 0;
-    for next in 0..accesses.len() {
-        let access = accesses[next];
-        accesses[misses] = access;
-        misses += usize::from(!hits(access / LINE));
+    for start in (0..accesses.len()).step_by(u64::BITS as usize) {
+        // Moved afterwards: a store whose address waits for a lookup would hold up the next one.
+        let chunk = accesses[start..].iter().zip(0..u64::BITS);
+        let mut missed = chunk.fold(0, |missed, (access, bit)| {
+            missed | u64::from(!hits(access / LINE)) << bit
+        });
+        while missed != 0 {
+            accesses[misses] = accesses[start + missed.trailing_zeros() as usize];
+            misses += 1;
+            missed &= missed - 1;
+        }
     }
     misses
 }
