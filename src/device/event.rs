@@ -51,7 +51,11 @@ pub enum Event {
     L1dAccesses,
     /// Those that missed, and so went to the second level.
     L1dMisses,
-    /// Those that missed there too, and so went to the shared level.
+    /// The reads among them.
+    L1dLoadMisses,
+    /// The writes among them.
+    L1dStoreMisses,
+    /// Accesses that missed the second level too, and so went to the shared one.
     L2Misses,
     /// Those that missed there too, and so read a line from memory.
     L3Misses,

@@ -5,8 +5,8 @@ use std::ffi::c_uint;
 use std::sync::Arc;
 
 use super::{plugin, sys, vcpu};
-use crate::device::CacheGeometry;
-use crate::source::cache::{Core, L3};
+use crate::device::{CacheGeometry, Modes};
+use crate::source::cache::{Core, L3, STORE};
 
 pub struct Caches {
     pub l3: Arc<L3>,
@@ -32,13 +32,13 @@ impl Caches {
     }
 }
 
-/// The callback for the accesses of blocks in each mode.
-pub const ON_ACCESS: [sys::MemoryCallback; crate::device::Modes::COUNT] = [
-    on_access::<0>,
-    on_access::<1>,
-    on_access::<2>,
-    on_access::<3>,
-    on_access::<4>,
+/// For each mode, the callbacks for reads and for writes.
+pub const ON_ACCESS: [[sys::MemoryCallback; 2]; Modes::COUNT] = [
+    [on_access::<0>, on_access::<STORE>],
+    [on_access::<1>, on_access::<{ STORE + 1 }>],
+    [on_access::<2>, on_access::<{ STORE + 2 }>],
+    [on_access::<3>, on_access::<{ STORE + 3 }>],
+    [on_access::<4>, on_access::<{ STORE + 4 }>],
 ];
 
 /// # Safety
@@ -51,7 +51,7 @@ unsafe fn core<'a>(data: sys::Data, vcpu: c_uint) -> &'a mut Core {
 }
 
 /// This runs for every load and store.
-extern "C" fn on_access<const MODE: usize>(
+extern "C" fn on_access<const KIND: usize>(
     vcpu: c_uint,
     access: u32,
     address: u64,
@@ -59,16 +59,16 @@ extern "C" fn on_access<const MODE: usize>(
 ) {
     // SAFETY: the callback is registered with that data.
     let core = unsafe { core(data, vcpu) };
-    if !core.offer(address, MODE) {
-        make_way(vcpu, access, address, core, MODE);
+    if !core.offer(address, KIND) {
+        make_way(vcpu, access, address, core, KIND);
     }
 }
 
 /// Gives the core what it lacked to take an access.
 #[cold]
 #[inline(never)]
-extern "C" fn make_way(vcpu: c_uint, access: u32, address: u64, core: &mut Core, mode: usize) {
-    while !core.offer(address, mode) {
+extern "C" fn make_way(vcpu: c_uint, access: u32, address: u64, core: &mut Core, kind: usize) {
+    while !core.offer(address, kind) {
         if core.is_full() {
             settle_core(vcpu, core);
             continue;

@@ -9,7 +9,7 @@ use super::target::PAGE_OFFSET;
 use super::vcpu::{self, Entry};
 use super::{memory, plugin, sys};
 use crate::device::Event;
-use crate::source::cache::MISSES;
+use crate::source::cache::{MISSES, is_cache_event};
 use crate::source::tcg::ledger::{EXPIRED_BELOW, Events, Needs};
 
 pub struct Translator {
@@ -149,13 +149,18 @@ impl Translation {
                         caches,
                     );
                 } else if modelled && !instruction.bracketed {
-                    sys::qemu_plugin_register_vcpu_mem_cb(
-                        handle,
-                        memory::ON_ACCESS[mode],
-                        sys::NO_REGS,
-                        sys::MEM_RW,
-                        caches,
-                    );
+                    for (callback, accesses) in memory::ON_ACCESS[mode]
+                        .into_iter()
+                        .zip([sys::MEM_R, sys::MEM_W])
+                    {
+                        sys::qemu_plugin_register_vcpu_mem_cb(
+                            handle,
+                            callback,
+                            sys::NO_REGS,
+                            accesses,
+                            caches,
+                        );
+                    }
                 }
             }
         }
@@ -231,10 +236,6 @@ impl Translation {
             .expect("a panic aborts")
             .push(block);
     }
-}
-
-fn is_cache_event(event: Event) -> bool {
-    event == Event::L1dAccesses || MISSES.contains(&event)
 }
 
 pub extern "C" fn on_translate(handle: sys::Handle, _: sys::Data) {

@@ -25,6 +25,13 @@ macro_rules! ensure {
 #[allow(unused_imports)]
 pub(crate) use ensure;
 
+/// Prints `text` if `--nocapture` was given.
+pub fn show(text: &str) {
+    if env::args().any(|argument| argument == "--nocapture") {
+        println!("\n{text}");
+    }
+}
+
 /// Whether the whole matrix was asked for.
 pub fn full() -> bool {
     env::var_os("VPMU_FULL").is_some_and(|value| value == "1")
@@ -52,7 +59,7 @@ pub fn matrix(
         .collect()
 }
 
-fn guest_tests() -> PathBuf {
+pub fn guest_tests() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("guest-tests")
 }
 
@@ -169,9 +176,7 @@ impl Boot {
         run.report
             .as_object_mut()
             .and_then(|report| report.remove("packages"));
-        if env::args().any(|argument| argument == "--nocapture") {
-            println!("\n{}{}{}", run.stdout, run.stderr, run.report);
-        }
+        show(&format!("{}{}{}", run.stdout, run.stderr, run.report));
         Ok(run)
     }
 

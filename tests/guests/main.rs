@@ -1,6 +1,8 @@
 //! Boots stock kernels and runs `guest-tests/` in them. `VPMU_FULL=1` selects the whole matrix of
 //! kernels and vCPU counts, and `--nocapture` shows every check's figure.
 
+mod cache;
+mod cachegrind;
 mod harness;
 mod x86;
 
@@ -11,6 +13,6 @@ fn main() {
     // A guest has up to two vCPUs, which are meant to run at the same time.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     arguments.test_threads.get_or_insert(cores.div_ceil(2));
-    let trials = [x86::trials()];
+    let trials = [cache::trials(), x86::trials()];
     libtest_mimic::run(&arguments, trials.into_iter().flatten().collect()).exit();
 }

@@ -22,6 +22,11 @@ pub fn is_eret(word: u32) -> bool {
     word & 0xffff_f3e0 == 0xd69f_03e0
 }
 
+/// Whether `word` is `TLBI`, or `MSR` to a translation table base register.
+pub fn remaps(word: u32) -> bool {
+    word & 0xfff8_f000 == 0xd508_8000 || word & 0xfff8_ffc0 == 0xd518_2000
+}
+
 /// What `word` counts as when it retires, besides an instruction.
 pub fn events(word: u32) -> &'static [Event] {
     let is = |(mask, value): (u32, u32)| word & mask == value;

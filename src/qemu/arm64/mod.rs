@@ -153,6 +153,7 @@ impl Target for Arm64 {
             decode::events(word)
                 .iter()
                 .for_each(|event| instruction.events.insert(*event));
+            instruction.remaps = decode::remaps(word);
             if Move::decode(word).is_some_and(|access| self.is_hooked(access)) {
                 instruction.hook = Some(u64::from(word) | alone);
             } else if decode::is_eret(word) {

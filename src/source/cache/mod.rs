@@ -12,8 +12,22 @@ pub use shared::L3;
 use crate::device::{CacheGeometry, Event, Modes};
 use private::Private;
 
-/// The miss events of the levels, from the first outwards.
-pub const MISSES: [Event; 3] = [Event::L1dMisses, Event::L2Misses, Event::L3Misses];
+/// The events that the model supplies, starting with the misses of each level.
+pub const MISSES: [Event; 5] = [
+    Event::L1dMisses,
+    Event::L2Misses,
+    Event::L3Misses,
+    Event::L1dLoadMisses,
+    Event::L1dStoreMisses,
+];
+
+/// Added to the index of an access's mode, this makes it a write.
+pub const STORE: usize = Modes::COUNT.next_power_of_two();
+
+/// Whether `event` is counted as memory is accessed, not as a block starts.
+pub fn is_cache_event(event: Event) -> bool {
+    event == Event::L1dAccesses || MISSES.contains(&event)
+}
 
 const LINE: u64 = CacheGeometry::LINE_BYTES;
 const PAGE: u64 = 4096;
@@ -34,7 +48,7 @@ pub struct Core {
     latest: [u64; LINES_IN_PAGE],
     /// Virtual pages, with their physical addresses.
     pages: [(u64, u64); PAGES],
-    /// The physical addresses of lines, with the index of the accessing mode in the low bits.
+    /// The physical addresses of lines, with each access's kind in the low bits.
     queue: [u64; BATCH],
     queued: usize,
     has_pages: bool,
@@ -56,11 +70,12 @@ impl Core {
         }
     }
 
-    /// Takes an access to a virtual address, made in the mode with that index. If it returns
-    /// false, call [`Core::settle`] if it [is full](Core::is_full), else [`Core::map`], and repeat.
+    /// Takes an access to a virtual address, whose `kind` is its mode's index, perhaps plus
+    /// [`STORE`]. If it returns false, call
+    /// [`Core::settle`] if it [is full](Core::is_full), else [`Core::map`], and repeat.
     #[inline]
     #[must_use]
-    pub fn offer(&mut self, address: u64, mode: usize) -> bool {
+    pub fn offer(&mut self, address: u64, kind: usize) -> bool {
         let line = address / LINE;
         let latest = &mut self.latest[index(line, LINES_IN_PAGE)];
         if *latest == line {
@@ -74,7 +89,7 @@ impl Core {
         else {
             return false;
         };
-        *place = frame | address & (PAGE - LINE) | mode as u64;
+        *place = frame | address & (PAGE - LINE) | kind as u64;
         *latest = line;
         self.queued += 1;
         true
@@ -103,7 +118,7 @@ impl Core {
     /// the index of the mode.
     pub fn settle(&mut self, l3: &L3, mut count: impl FnMut(Event, usize, u64)) {
         let mut left: usize = std::mem::take(&mut self.queued);
-        for (level, event) in MISSES.into_iter().enumerate() {
+        for (level, event) in MISSES.into_iter().take(self.levels.len() + 1).enumerate() {
             let accesses = &mut self.queue[..left];
             if accesses.is_empty() {
                 return;
@@ -112,9 +127,15 @@ impl Core {
                 Some(private) => private.sift(accesses),
                 None => l3.sift(self.vcpu, accesses),
             };
-            let mode = |access: &u64| index(*access, Modes::COUNT.next_power_of_two());
+            let mode = |access: &u64| index(*access, STORE);
             for run in accesses[..left].chunk_by(|a, b| mode(a) == mode(b)) {
-                count(event, mode(&run[0]), run.len() as u64);
+                let (mode, misses) = (mode(&run[0]), run.len() as u64);
+                count(event, mode, misses);
+                if event == Event::L1dMisses {
+                    let stores: u64 = run.iter().map(|access| access / STORE as u64 % 2).sum();
+                    count(Event::L1dStoreMisses, mode, stores);
+                    count(Event::L1dLoadMisses, mode, misses - stores);
+                }
             }
         }
     }

@@ -17,7 +17,9 @@ fn misses(core: &mut Core, l3: &L3, address: u64, physical: u64) -> usize {
         core.map(address, physical);
     }
     let mut levels = 0;
-    core.settle(l3, |_, _, _| levels += 1);
+    core.settle(l3, |event, _, _| {
+        levels += usize::from(MISSES[..3].contains(&event))
+    });
     levels
 }
 
@@ -82,17 +84,19 @@ fn a_class_fills_only_its_ways() {
 }
 
 #[test]
-fn a_batch_counts_each_miss_in_its_own_mode() {
+fn a_batch_counts_each_miss_in_its_own_mode_and_direction() {
     let (mut core, l3) = (Core::new(&SMALL, 0), L3::new(SMALL.l3, 1));
-    for (page, mode) in [(0, 0), (1, 0), (0, 1), (2, 3), (3, 0)] {
+    for (page, mode) in [(0, 0), (1, STORE), (0, 1), (2, 3), (3, 0)] {
         core.map(page * PAGE, page * PAGE);
         assert!(core.offer(page * PAGE, mode));
     }
-    let mut by_mode = [0; Modes::COUNT];
+    let mut counts: HashMap<Event, [u64; Modes::COUNT]> = HashMap::new();
     core.settle(&l3, |event, mode, misses| {
-        by_mode[mode] += misses * u64::from(event == Event::L3Misses)
+        counts.entry(event).or_default()[mode] += misses
     });
-    assert_eq!(by_mode, [3, 0, 0, 1, 0]);
+    assert_eq!(counts[&Event::L3Misses], [3, 0, 0, 1, 0]);
+    assert_eq!(counts[&Event::L1dLoadMisses], [2, 0, 0, 1, 0]);
+    assert_eq!(counts[&Event::L1dStoreMisses], [1, 0, 0, 0, 0]);
 }
 
 proptest! {

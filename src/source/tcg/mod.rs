@@ -8,6 +8,7 @@
 #[cfg_attr(not(feature = "qemu-plugin"), allow(dead_code))]
 pub(crate) mod ledger;
 
+use super::cache::is_cache_event;
 use crate::device::{Event, Provenance};
 use crate::profile::Arch;
 
@@ -20,11 +21,7 @@ pub fn provenance(arch: Arch, event: Event) -> Provenance {
         {
             Provenance::Exact
         }
-        Event::L1dAccesses | Event::L1dMisses | Event::L2Misses | Event::L3Misses
-            if arch != Arch::S390x =>
-        {
-            Provenance::Modelled
-        }
+        _ if is_cache_event(event) && arch != Arch::S390x => Provenance::Modelled,
         Event::Cycles => Provenance::Modelled,
         _ => Provenance::Unavailable,
     }
