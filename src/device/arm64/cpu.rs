@@ -13,8 +13,6 @@ impl SystemRegister {
     pub const ID_AA64DFR0_EL1: Self = Self::new(3, 0, 0, 5, 0);
     /// PMUv3's control register.
     pub const PMCR_EL0: Self = Self::new(3, 3, 9, 12, 0);
-    /// The register that gives EL0 access to PMUv3.
-    pub const PMUSERENR_EL0: Self = Self::new(3, 3, 9, 14, 0);
 
     /// The register that an assembler calls `S<op0>_<op1>_C<crn>_C<crm>_<op2>`.
     pub const fn new(op0: u16, op1: u16, crn: u16, crm: u16, op2: u16) -> Self {

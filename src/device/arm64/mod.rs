@@ -3,6 +3,8 @@
 mod apple;
 mod cpu;
 mod pmuv3;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

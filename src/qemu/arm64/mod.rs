@@ -101,8 +101,6 @@ impl Arm64 {
             }
         };
         match outcome {
-            // QEMU needs its own copy, to trap from EL0 to the right level.
-            Outcome::Done(_) if register == SystemRegister::PMUSERENR_EL0 => None,
             Outcome::Done(value) => Some(value),
             // The architecture also allows a missing counter to read as zero and ignore writes.
             Outcome::Raise(Exception::Undefined)
