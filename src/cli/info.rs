@@ -37,7 +37,7 @@ impl Fetch {
         let target = options.hardware.target(options.accel)?;
         let cache = Cache::locate()?;
         let mut images = Images::new(&cache);
-        let kernel = images.kernel(target.arch, options.kernel.as_deref())?;
+        let kernel = images.kernel_for(&target, options.kernel.as_deref())?;
         let userland = images.userland(target.arch, &options.package)?;
         let tcg = (target.accel != Accel::Kvm)
             .then(|| Tcg::new(target.arch, options, &mut images))

@@ -93,7 +93,7 @@ pub fn execute(target: &Target, options: &RunOptions) -> Result<Outcome> {
     // The user's own files come first, so that a mistake costs no download.
     let overlay = Overlay::new(options)?;
     options.qemu.as_deref().map(Qemu::at).transpose()?;
-    let kernel = images.kernel(target.arch, options.kernel.as_deref())?;
+    let kernel = images.kernel_for(target, options.kernel.as_deref())?;
     let backend = backend::select(target, options, &mut images)?;
     let userland = images.userland(target.arch, &options.package)?;
 

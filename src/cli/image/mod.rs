@@ -1,5 +1,6 @@
 //! Kernels, guest userlands and QEMU, built from Debian's packages into the cache.
 
+mod build;
 mod catalog;
 pub mod initramfs;
 pub mod kernel;
@@ -10,8 +11,8 @@ mod tree;
 
 use std::collections::HashMap;
 use std::fmt::Debug;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -131,6 +132,13 @@ impl<'a> Images<'a> {
         })?;
         Ok(Image { folder })
     }
+}
+
+/// Where the program `name` is on `PATH`.
+fn find_program(name: &str) -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH")?)
+        .map(|folder| folder.join(name))
+        .find(|path| path.is_file())
 }
 
 /// The files that `selection` picks from `roots` and their dependencies, and those packages.

@@ -1,14 +1,14 @@
 //! Finding a QEMU that can load the plugin.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::{env, fmt};
 
 use anyhow::{Context, Result, ensure};
 
 use super::catalog::CATALOG;
 use super::tree::Node;
-use super::{Image, Images, select};
+use super::{Image, Images, find_program, select};
 use crate::cli::host_arch;
 use crate::profile::Arch;
 
@@ -56,11 +56,7 @@ impl Qemu {
     /// The emulator for `arch` on `PATH`, if it is recent enough.
     pub fn on_host(arch: Arch) -> Result<Self> {
         let name = program_name(arch);
-        let folders = env::var_os("PATH").unwrap_or_default();
-        let program = env::split_paths(&folders)
-            .map(|folder| folder.join(&name))
-            .find(|path| path.is_file());
-        Self::at(&program.with_context(|| format!("{name} is not on PATH"))?)
+        Self::at(&find_program(&name).with_context(|| format!("{name} is not on PATH"))?)
     }
 }
 

@@ -1,0 +1,173 @@
+//! Builds a kernel from Debian's unedited source, for a driver that Debian's kernels leave out.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, IsTerminal};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::{env, thread};
+
+use anyhow::{Context, Result, ensure};
+use liblzma::read::XzDecoder;
+
+use super::catalog::CATALOG;
+use super::kernel::Kernel;
+use super::{Images, find_program, modules};
+use crate::cli::debian::{Archive, Package};
+use crate::cli::options::Target;
+use crate::cli::{host_arch, note};
+use crate::profile::Arch;
+
+const APPLE_CONFIG: &str = include_str!("../../../images/apple.config");
+/// Leads to a suite's newest source package, whose name starts the same way.
+const SOURCE_PACKAGE: &str = "linux-source";
+const CROSS_PREFIX: &str = "aarch64-linux-gnu-";
+/// How many of its last lines a failed build shows.
+const LOG_LINES: usize = 25;
+
+impl Images<'_> {
+    /// Like [`Images::kernel`], but a series is built from source if `target`'s driver needs that.
+    pub fn kernel_for(&mut self, target: &Target, choice: Option<&OsStr>) -> Result<Kernel> {
+        let series: &OsStr = choice.unwrap_or(CATALOG.default_series.as_ref());
+        let found = series
+            .to_str()
+            .and_then(|name| CATALOG.port(target.arch).kernels.get_key_value(name));
+        let (Some((series, package)), Some(_)) = (found, &target.profile.arm64.apple) else {
+            return self.kernel(target.arch, choice);
+        };
+        let (_, suite) = package.split_once('/').context("a kernel names no suite")?;
+        let source = format!("{SOURCE_PACKAGE}/{suite}");
+        let options: Vec<&str> = APPLE_CONFIG
+            .lines()
+            .filter(|line| line.starts_with("CONFIG_"))
+            .collect();
+        let kind = format!("linux-{series}-apple");
+        let image = self.image(&kind, target.arch, &(&source, &options), |archive, folder| {
+            build(archive, &source, &options, folder).with_context(|| {
+                format!("cannot build Linux {series} with Apple's PMU driver (--kernel FILE takes your own build)")
+            })
+        })?;
+        Ok(Kernel {
+            file: image.folder.join("vmlinuz"),
+            vmlinux: None,
+            image: Some(image),
+        })
+    }
+}
+
+/// Fills `folder` like the image of a packaged kernel, and returns the packages that it used.
+fn build(
+    archive: &mut Archive,
+    source: &str,
+    options: &[&str],
+    folder: &Path,
+) -> Result<Vec<Package>> {
+    let prefix = if host_arch()? == Arch::Aarch64 {
+        ""
+    } else {
+        CROSS_PREFIX
+    };
+    check_tools(prefix)?;
+    if io::stderr().is_terminal() {
+        note(
+            "no Debian kernel has Apple's PMU driver, so building one; this takes a few minutes, once",
+        );
+    }
+    // Kbuild cannot work under a path that has spaces or make's own punctuation.
+    let is_plain = |c: char| c.is_alphanumeric() || "/._-".contains(c);
+    let work = match folder.to_str() {
+        Some(path) if path.chars().all(is_plain) => tempfile::tempdir_in(folder)?,
+        _ => tempfile::tempdir()?,
+    };
+    let packages = archive.resolve(&[source.to_owned()], |name| {
+        name.starts_with(SOURCE_PACKAGE)
+    })?;
+    let mut tree = None;
+    archive.unpack("Linux's source", &packages, |member| {
+        let path = member.path()?.into_owned();
+        let name = path.file_name().and_then(OsStr::to_str).unwrap_or_default();
+        if let Some(top) = name
+            .strip_suffix(".tar.xz")
+            .filter(|top| top.starts_with(SOURCE_PACKAGE))
+        {
+            tar::Archive::new(XzDecoder::new(member)).unpack(work.path())?;
+            tree = Some(work.path().join(top));
+        }
+        Ok(())
+    })?;
+    let tree = tree.with_context(|| format!("{source} has no source"))?;
+
+    fs::write(tree.join("wanted.config"), options.join("\n") + "\n")?;
+    make(
+        &tree,
+        prefix,
+        &["KCONFIG_ALLCONFIG=wanted.config", "allnoconfig"],
+    )?;
+    let config = fs::read_to_string(tree.join(".config"))?;
+    for option in options {
+        ensure!(
+            config.lines().any(|line| line == *option),
+            "its Kconfig does not accept {option}"
+        );
+    }
+    make(&tree, prefix, &["Image"])?;
+
+    fs::create_dir(folder.join(modules::FOLDER))?;
+    for (built, kept) in [
+        ("arch/arm64/boot/Image", "vmlinuz"),
+        (".config", "config"),
+        (modules::BUILT_IN, modules::BUILT_IN),
+    ] {
+        fs::copy(tree.join(built), folder.join(kept))?;
+    }
+    Ok(packages)
+}
+
+fn check_tools(prefix: &str) -> Result<()> {
+    let mut tools = ["bc", "bison", "flex", "gcc", "make"]
+        .map(|name| (name.to_owned(), name))
+        .to_vec();
+    if !prefix.is_empty() {
+        tools.push((format!("{prefix}gcc"), "gcc-aarch64-linux-gnu"));
+    }
+    tools.retain(|(program, _)| find_program(program).is_none());
+    let (programs, packages): (Vec<String>, Vec<&str>) = tools.into_iter().unzip();
+    ensure!(
+        programs.is_empty(),
+        "PATH lacks {}; on Debian, run `apt-get install {}`",
+        programs.join(", "),
+        packages.join(" ")
+    );
+    Ok(())
+}
+
+fn make(tree: &Path, prefix: &str, arguments: &[&str]) -> Result<()> {
+    let log_path = tree.join("make.log");
+    let log = File::create(&log_path)?;
+    let jobs = thread::available_parallelism().map_or(1, usize::from);
+    let status = Command::new("make")
+        .args([
+            "-s",
+            &format!("-j{jobs}"),
+            "ARCH=arm64",
+            &format!("CROSS_COMPILE={prefix}"),
+        ])
+        .args(arguments)
+        .current_dir(tree)
+        // A kernel developer's own settings, such as KBUILD_OUTPUT, must not reach this build.
+        .env_clear()
+        .envs(env::var_os("PATH").map(|path| ("PATH", path)))
+        .stdin(Stdio::null())
+        .stdout(log.try_clone()?)
+        .stderr(log)
+        .status()
+        .context("cannot run make")?;
+    let log = String::from_utf8_lossy(&fs::read(log_path)?).into_owned();
+    let lines: Vec<&str> = log.lines().collect();
+    ensure!(
+        status.success(),
+        "make failed ({status}):\n{}",
+        lines[lines.len().saturating_sub(LOG_LINES)..].join("\n")
+    );
+    Ok(())
+}
