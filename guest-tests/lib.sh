@@ -130,7 +130,9 @@ check_split() {
 
 # check_call_graph: perf.data, of `workload split` with -g, names the callers.
 check_call_graph() {
-	chain=$(perf script -i perf.data -F ip,sym 2>/dev/null | grep -A 2 -m 1 three_quarters | awk '{ printf "%s ", $2 }')
+	# On arm64, perf may add the link register's function although the frames already name it.
+	chain=$(perf script -i perf.data -F ip,sym 2>/dev/null | grep -A 3 -m 1 three_quarters |
+		awk '{ print $2 }' | uniq | head -n 3 | tr '\n' ' ')
 	same call-graph "$chain" 'three_quarters split_job main '
 }
 

@@ -48,6 +48,23 @@ volatile struct perf_event_mmap_page *map_own_counter(uint64_t config1)
 	return page;
 }
 
+uint64_t read_own_counter(volatile struct perf_event_mmap_page *page, uint64_t (*read_register)(uint32_t index))
+{
+	uint64_t count;
+	uint32_t sequence;
+
+	do {
+		sequence = page->lock;
+		uint32_t index = page->index;
+		int spare = 64 - page->pmc_width;
+
+		count = page->offset;
+		if (index)
+			count += (int64_t)(read_register(index - 1) << spare) >> spare;
+	} while (page->lock != sequence);
+	return count;
+}
+
 int main(int argc, char **argv)
 {
 	uint64_t arg[MAX_ARGUMENTS] = {0};

@@ -37,3 +37,6 @@ static inline __attribute__((always_inline)) void known_loop(uint64_t rounds)
 
 /* Counts this thread's user-mode instructions, and maps the event's page. */
 volatile struct perf_event_mmap_page *map_own_counter(uint64_t config1);
+
+/* That event's count, from its page and the architecture's instruction for reading a counter. */
+uint64_t read_own_counter(volatile struct perf_event_mmap_page *page, uint64_t (*read_register)(uint32_t index));

@@ -10,21 +10,9 @@
 
 #include "workload.h"
 
-static uint64_t read_own_counter(volatile struct perf_event_mmap_page *page)
+static uint64_t rdpmc(uint32_t index)
 {
-	uint64_t count;
-	uint32_t sequence;
-
-	do {
-		sequence = page->lock;
-		uint32_t index = page->index;
-		int spare = 64 - page->pmc_width;
-
-		count = page->offset;
-		if (index)
-			count += (int64_t)(__builtin_ia32_rdpmc(index - 1) << spare) >> spare;
-	} while (page->lock != sequence);
-	return count;
+	return __builtin_ia32_rdpmc(index);
 }
 
 /* rdpmc ROUNDS: prints the instructions of the known loop, as RDPMC sees them. */
@@ -42,9 +30,9 @@ JOB(rdpmc)
 			     : "rax", "rdx", "cc");
 		REQUIRE(below == (i % 3 < 1) && equal == (i % 3 == 1));
 	}
-	uint64_t before = read_own_counter(page);
+	uint64_t before = read_own_counter(page, rdpmc);
 	known_loop(arg[0]);
-	printf("%lu\n", read_own_counter(page) - before);
+	printf("%lu\n", read_own_counter(page, rdpmc) - before);
 	return 0;
 }
 

@@ -3,6 +3,7 @@
 #![allow(dead_code, reason = "the tests and the benchmarks each use a part")]
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{LazyLock, Mutex};
@@ -131,9 +132,12 @@ impl Boot {
         self
     }
 
-    /// Runs a script, named from `guest-tests/`, whatever comes of it.
-    pub fn attempt(&self, script: &str, arguments: &[&str]) -> Result<Run, Failed> {
-        let report = tempfile::Builder::new().suffix(".json").tempfile()?;
+    /// The command that runs a script, named from `guest-tests/`.
+    pub fn command(
+        &self,
+        script: &str,
+        arguments: &[impl AsRef<OsStr>],
+    ) -> Result<Command, Failed> {
         let mut command = Command::new(VPMU);
         command
             .args([
@@ -153,8 +157,6 @@ impl Boot {
                 "--copy",
                 &format!("{}:/usr/bin/workload", workload(self.arch)?.display()),
             ])
-            .arg("--report")
-            .arg(report.path())
             .args(&self.options);
         if !self.kernel.is_empty() {
             command.args(["--kernel", &self.kernel]);
@@ -164,8 +166,18 @@ impl Boot {
         }
         command
             .args(["--", "sh", &format!("/guest-tests/{script}")])
-            .args(arguments);
-        let output = command.stdin(Stdio::null()).output()?;
+            .args(arguments)
+            .stdin(Stdio::null());
+        Ok(command)
+    }
+
+    /// Runs a script, whatever comes of it.
+    pub fn attempt(&self, script: &str, arguments: &[&str]) -> Result<Run, Failed> {
+        let report = tempfile::Builder::new().suffix(".json").tempfile()?;
+        let boot = self
+            .clone()
+            .options([format!("--report={}", report.path().display())]);
+        let output = boot.command(script, arguments)?.output()?;
         let mut run = Run {
             status: output.status.code(),
             stdout: String::from_utf8_lossy(&output.stdout).into_owned(),

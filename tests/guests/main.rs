@@ -1,6 +1,7 @@
 //! Boots stock kernels and runs `guest-tests/` in them. `VPMU_FULL=1` selects the whole matrix of
 //! kernels and vCPU counts, and `--nocapture` shows every check's figure.
 
+mod arm64;
 mod cache;
 mod cachegrind;
 mod harness;
@@ -13,6 +14,6 @@ fn main() {
     // A guest has up to two vCPUs, which are meant to run at the same time.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     arguments.test_threads.get_or_insert(cores.div_ceil(2));
-    let trials = [cache::trials(), x86::trials()];
+    let trials = [arm64::trials(), cache::trials(), x86::trials()];
     libtest_mimic::run(&arguments, trials.into_iter().flatten().collect()).exit();
 }
