@@ -1,6 +1,7 @@
 //! What a PMU costs a guest, as ratios to `--pmu none` in the same run. An argument selects the
 //! sections whose names contain it.
 
+mod arm64;
 #[path = "../../tests/guests/harness.rs"]
 mod harness;
 mod timing;
@@ -10,13 +11,14 @@ use libtest_mimic::Failed;
 use harness::Boot;
 use timing::{Mode, Times, row};
 
-/// Times `modes` on two vCPUs, each against the same guest with no PMU.
+/// Times `modes` on two vCPUs, each against the same guest with no PMU. Returns that guest's times,
+/// and the PMU's.
 fn overhead(
     arch: &'static str,
     pmu: &'static str,
     counted: &str,
     sampled: &str,
-) -> Result<(), Failed> {
+) -> Result<(Times, Times), Failed> {
     let modes = [
         (Mode::new("idle", ""), 1.03),
         (
@@ -43,19 +45,23 @@ fn overhead(
         let (ratio, detail) = times.ratio(mode.label, &baseline, "idle");
         row(&format!("{pmu} {}", mode.label), ratio, ..=*target, &detail);
     }
-    Ok(())
+    Ok((baseline, times))
 }
 
 type Section = (&'static str, fn() -> Result<(), Failed>);
 
-const SECTIONS: &[Section] = &[("amd-zen4", || {
-    overhead(
-        "x86_64",
-        "amd-zen4",
-        "instructions,cycles,branches",
-        "-e cycles",
-    )
-})];
+const SECTIONS: &[Section] = &[
+    ("amd-zen4", || {
+        overhead(
+            "x86_64",
+            "amd-zen4",
+            "instructions,cycles,branches",
+            "-e cycles",
+        )
+        .map(drop)
+    }),
+    ("arm-pmuv3", arm64::pmuv3),
+];
 
 fn main() -> Result<(), Failed> {
     let filter = std::env::args()

@@ -46,19 +46,25 @@ impl Mode {
     }
 }
 
+/// What `guest-tests/bench.sh` takes, to run each job twice in each mode, a copy for each vCPU.
+pub fn script_arguments(boot: &Boot, modes: &[&Mode]) -> Vec<String> {
+    let mut arguments = vec!["2".to_owned(), boot.cpus.to_string(), JOBS.join(" ")];
+    arguments.extend(
+        modes
+            .iter()
+            .map(|mode| format!("{}={}", mode.label, mode.wrapper)),
+    );
+    arguments
+}
+
 /// The shortest time of each job in each mode, in microseconds. Noise only ever adds.
 #[derive(Default)]
 pub struct Times(BTreeMap<(&'static str, &'static str), u64>);
 
 impl Times {
-    /// Boots once, and runs each job twice in each mode, a copy for each vCPU.
+    /// Boots once, and times the jobs in each mode.
     pub fn measure(&mut self, boot: &Boot, modes: &[&Mode]) -> Result<(), Failed> {
-        let mut arguments = vec!["2".to_owned(), boot.cpus.to_string(), JOBS.join(" ")];
-        arguments.extend(
-            modes
-                .iter()
-                .map(|mode| format!("{}={}", mode.label, mode.wrapper)),
-        );
+        let arguments = script_arguments(boot, modes);
         let run = boot.run(
             "bench.sh",
             &arguments.iter().map(String::as_str).collect::<Vec<_>>(),
