@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/reboot.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -116,6 +117,12 @@ JOB(flags)
 	}
 	REQUIRE(below == check);
 	return 0;
+}
+
+/* reboot: an init that does nothing. */
+JOB(reboot)
+{
+	return reboot(RB_AUTOBOOT);
 }
 
 /* now: the monotonic clock in microseconds. */
