@@ -108,6 +108,10 @@ impl List {
                         source::tcg::provenance(target.arch, event).to_string(),
                     ]);
                 }
+                for (code, event) in target.profile.x86.shared_events() {
+                    let provenance = source::tcg::provenance(target.arch, event.basis()[0]);
+                    rows.push([event.to_string(), code, provenance.to_string()]);
+                }
                 ["name", "code", "provenance"]
             }
         };

@@ -45,11 +45,29 @@ pub enum Outcome<T> {
 }
 
 impl<T> Outcome<T> {
+    /// The outcome of an access to a `device` that the machine may lack.
+    pub(crate) fn of<D>(device: Option<D>, access: impl FnOnce(D) -> Self) -> Self {
+        device.map_or(Self::NotOurs, access)
+    }
+
+    /// Offers the access to the `next` device, if this one did not want it.
+    pub(crate) fn or_else(self, next: impl FnOnce() -> Self) -> Self {
+        match self {
+            Self::NotOurs => next(),
+            outcome => outcome,
+        }
+    }
+
     /// Converts the result of an access that took place.
     pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Outcome<U> {
+        self.and_then(|value| Outcome::Done(convert(value)))
+    }
+
+    /// Carries on with an access that has gone well so far.
+    pub(crate) fn and_then<U>(self, rest: impl FnOnce(T) -> Outcome<U>) -> Outcome<U> {
         match self {
             Self::NotOurs => Outcome::NotOurs,
-            Self::Done(value) => Outcome::Done(convert(value)),
+            Self::Done(value) => rest(value),
             Self::Raise(exception) => Outcome::Raise(exception),
         }
     }

@@ -33,10 +33,8 @@ pub enum Event {
     Branches,
     /// Retired branches that were mispredicted.
     BranchMisses,
-    /// Requests to the cache level that the vendor's generic event describes.
-    CacheReferences,
-    /// Those of [`Event::CacheReferences`] that missed.
-    CacheMisses,
+    /// Cycles while not halted, of a clock whose rate is fixed.
+    RefCycles,
     /// Cycles in which the front end supplied nothing.
     StalledCyclesFrontend,
     /// Retired instructions that read memory.
@@ -59,6 +57,43 @@ pub enum Event {
     L2Misses,
     /// Those that missed there too, and so read a line from memory.
     L3Misses,
+}
+
+/// Something that happens in the parts that processors share.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumCount, VariantArray,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+#[non_exhaustive]
+pub enum SharedEvent {
+    /// Look-ups in the L3.
+    UncoreL3Accesses,
+    /// Those that hit.
+    UncoreL3Hits,
+    /// Those that missed.
+    UncoreL3Misses,
+    /// Lines read from a memory channel.
+    MemoryReads,
+    /// The lines of the L3 that carry an RMID.
+    L3Occupancy,
+    /// Lines read from memory under an RMID.
+    MemoryBandwidth,
+}
+
+impl SharedEvent {
+    /// The vCPUs' event from which it derives, less any further one.
+    pub fn basis(self) -> &'static [Event] {
+        match self {
+            Self::UncoreL3Accesses => &[Event::L2Misses],
+            Self::UncoreL3Hits => &[Event::L2Misses, Event::L3Misses],
+            _ => &[Event::L3Misses],
+        }
+    }
+
+    pub(crate) fn is_per_rmid(self) -> bool {
+        matches!(self, Self::L3Occupancy | Self::MemoryBandwidth)
+    }
 }
 
 /// How far a count can be trusted.
@@ -130,18 +165,28 @@ pub trait Source {
 }
 
 /// A vendor's event codes and what they mean. In a profile: `0xc0 = "instructions"`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct EventMap(BTreeMap<Code, Event>);
+pub struct EventMap<E = Event>(BTreeMap<Code, E>);
 
-impl EventMap {
+impl<E> Default for EventMap<E> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<E: Copy> EventMap<E> {
+    pub(crate) fn retain(&mut self, keep: impl Fn(u64, E) -> bool) {
+        self.0.retain(|code, event| keep(code.0, *event));
+    }
+
     /// The event that the guest means by `code`.
-    pub fn get(&self, code: u64) -> Option<Event> {
+    pub fn get(&self, code: u64) -> Option<E> {
         self.0.get(&Code(code)).copied()
     }
 
     /// Each code with its event, in the order of the codes.
-    pub fn iter(&self) -> impl Iterator<Item = (u64, Event)> {
+    pub fn iter(&self) -> impl Iterator<Item = (u64, E)> {
         self.0.iter().map(|(code, event)| (code.0, *event))
     }
 }

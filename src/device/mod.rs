@@ -21,6 +21,6 @@ pub mod x86;
 pub use access::{Access, Exception, Outcome, Register};
 pub use cache::{CacheGeometry, CacheLevel, CacheSource, MAX_CLASSES, MAX_RMIDS};
 pub use counter::{Counter, Demand, Tap};
-pub use event::{Event, EventMap, Modes, Provenance, Selection, Source};
+pub use event::{Event, EventMap, Modes, Provenance, Selection, SharedEvent, Source};
 pub use report::{EventUse, Interrupts, Report, Sampling, Tally};
 pub use seam::{Observer, Perturbation, Seams};

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use serde::{Deserialize, Serialize};
 use strum::{EnumCount, VariantArray};
 
-use super::{Event, Provenance, Source};
+use super::{Event, Provenance, SharedEvent, Source};
 
 /// How many unknown event codes a report names. A guest cannot make it longer.
 const UNKNOWN_CODES: usize = 32;
@@ -26,7 +26,7 @@ pub struct Report {
 /// An event that the guest used.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EventUse {
-    /// An [`Event`]'s name, or a code that the profile lacks in `perf`'s raw form, such as `rc4`.
+    /// An event's name, or a code that the profile lacks in `perf`'s raw form, such as `rc4`.
     pub name: String,
     /// Where its counts came from.
     pub provenance: Provenance,
@@ -60,7 +60,8 @@ pub struct Sampling {
 #[derive(Debug, Default)]
 pub struct Tally {
     events: [OnceLock<Provenance>; Event::COUNT],
-    unknown_codes: [OnceLock<u64>; UNKNOWN_CODES],
+    shared_events: [OnceLock<Provenance>; SharedEvent::COUNT],
+    unknown_codes: [OnceLock<(Option<&'static str>, u64)>; UNKNOWN_CODES],
     raised: AtomicU64,
     delivered: AtomicU64,
     ring_blocks: AtomicU64,
@@ -80,15 +81,26 @@ impl Tally {
         source: &dyn Source,
     ) -> Option<Event> {
         let Some(event) = event else {
-            let _ = self
-                .unknown_codes
-                .iter()
-                .any(|slot| *slot.get_or_init(|| code) == code);
+            self.unknown(None, code);
             return None;
         };
         let provenance = source.provenance(event);
         self.events[event as usize].get_or_init(|| provenance);
         (provenance != Provenance::Unavailable).then_some(event)
+    }
+
+    /// Notes that the guest started a counter on a `code` that the profile lacks, in the core or in
+    /// what Linux calls `pmu`.
+    pub(crate) fn unknown(&self, pmu: Option<&'static str>, code: u64) {
+        let _ = self
+            .unknown_codes
+            .iter()
+            .any(|slot| *slot.get_or_init(|| (pmu, code)) == (pmu, code));
+    }
+
+    /// Notes that the guest used an event of a shared device.
+    pub(crate) fn shared(&self, event: SharedEvent, provenance: Provenance) {
+        self.shared_events[event as usize].get_or_init(|| provenance);
     }
 
     pub(crate) fn interrupt_raised(&self) {
@@ -120,12 +132,12 @@ impl Tally {
             samples_written: self.samples_written.load(Relaxed),
             samples_lost: self.samples_lost.load(Relaxed),
         };
-        let known = Event::VARIANTS
-            .iter()
-            .zip(&self.events)
-            .filter_map(|(event, used)| {
+        let known = (Event::VARIANTS.iter().map(Event::to_string))
+            .chain(SharedEvent::VARIANTS.iter().map(SharedEvent::to_string))
+            .zip(self.events.iter().chain(&self.shared_events))
+            .filter_map(|(name, used)| {
                 Some(EventUse {
-                    name: event.to_string(),
+                    name,
                     provenance: *used.get()?,
                 })
             });
@@ -133,8 +145,8 @@ impl Tally {
             .unknown_codes
             .iter()
             .filter_map(OnceLock::get)
-            .map(|code| EventUse {
-                name: format!("r{code:x}"),
+            .map(|(pmu, code)| EventUse {
+                name: pmu.map_or(format!("r{code:x}"), |pmu| format!("{pmu}/r{code:x}/")),
                 provenance: Provenance::Unavailable,
             });
         Report {

@@ -12,6 +12,7 @@ use super::{GuestRam, kick};
 use crate::device::{Event, Provenance, Report, Tally};
 use crate::profile::{KvmSettings, SourceChoice};
 use crate::source::perf::{self, HostPmu};
+use crate::source::runtime;
 
 /// Something about the host that the user should be told.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -92,6 +93,12 @@ impl Machine {
     pub fn own_vcpu(&self, vcpu: &impl AsRawFd) -> Result<VcpuFd, Error> {
         // SAFETY: the descriptor is new, so nothing else owns it.
         unsafe { self.vm.create_vcpu_from_rawfd(duplicate(vcpu)?) }.during("mmap")
+    }
+
+    /// How the vCPUs' sources obtain `event`.
+    pub fn provenance(&self, event: Event) -> Provenance {
+        let host = self.host.as_ref();
+        host.map_or(runtime::provenance(event), |host| host.provenance(event))
     }
 
     /// The devices' account, in which an event that the host failed to count is not `measured`.

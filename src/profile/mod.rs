@@ -23,6 +23,7 @@ const BUILTIN: &[(&str, &str)] = &[
     ("apple-m2", include_str!("builtin/apple-m2.toml")),
     ("arm-pmuv3", include_str!("builtin/arm-pmuv3.toml")),
     ("host", include_str!("builtin/host.toml")),
+    ("intel-arch", include_str!("builtin/intel-arch.toml")),
     ("none", include_str!("builtin/none.toml")),
     ("s390-z15", include_str!("builtin/s390-z15.toml")),
 ];
@@ -175,9 +176,7 @@ impl Profile {
     /// The events that the guest can select, each with its raw code.
     pub fn events(&self) -> Vec<(u64, Event)> {
         self.x86
-            .amd_core
-            .iter()
-            .flat_map(|core| core.events.iter())
+            .events()
             .chain(self.arm64.events().into_iter().flat_map(|map| map.iter()))
             .chain(self.s390.counters.iter().flat_map(|set| set.events.iter()))
             .collect()
@@ -244,13 +243,9 @@ impl Profile {
             .check()
             .and(self.s390.check())
             .map_err(|(key, message)| (key, message.into()))?;
-        if self.x86.cpu.is_some_and(|cpu| cpu.stepping > 15) {
-            return Err(("x86.cpu.stepping", "must be from 0 to 15".into()));
-        }
-        if let Some(core) = &self.x86.amd_core {
-            core.check_counters()
-                .map_err(|message| ("x86.amd_core.counters", message.into()))?;
-        }
+        self.x86
+            .check()
+            .map_err(|(key, message)| (key, message.into()))?;
         Ok(())
     }
 }

@@ -20,6 +20,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
+use crate::device::x86::Package;
 use crate::device::{Provenance, Tally};
 use crate::profile::{Arch, Kind, Profile};
 use cpu::Cpu;
@@ -37,6 +38,7 @@ struct Plugin {
     report: Option<PathBuf>,
     tally: Arc<Tally>,
     caches: Caches,
+    package: Arc<Package>,
     switch: Switch,
     translator: Translator,
     vcpus: Vcpus,
@@ -66,19 +68,22 @@ impl Plugin {
                 ));
             }
         }
-        let profile: Profile = profile.ok_or("the plugin needs profile=NAME or profile=FILE")?;
+        let mut profile: Profile =
+            profile.ok_or("the plugin needs profile=NAME or profile=FILE")?;
         let arch: Arch = target
             .parse()
             .ok()
             .filter(|arch| profile.kind == Kind::Described && profile.arch == Some(*arch))
             .ok_or_else(|| format!("the profile describes no PMU for {target}"))?;
+        let (caches, tally) = (Caches::new(&profile.cache, vcpus), Arc::default());
         Ok(Self {
             id,
             arch,
-            caches: Caches::new(&profile.cache, vcpus),
+            package: x86::package(&mut profile, vcpus, &caches, &tally),
+            caches,
             profile,
             report,
-            tally: Arc::default(),
+            tally,
             switch: Switch::new(vcpus, || sys::qemu_plugin_reset(plugin().id, on_reset, 0)),
             translator: Translator::new(),
             vcpus: Vcpus::new(vcpus),
@@ -97,6 +102,8 @@ impl Plugin {
             Arch::X86_64 => Ok(Box::new(x86::X86::new(
                 &self.profile.x86,
                 &self.tally,
+                &self.package,
+                index,
                 cpu,
             )?)),
             Arch::S390x => Ok(Box::new(s390::S390::new(

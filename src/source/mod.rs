@@ -2,6 +2,10 @@
 
 pub mod cache;
 #[cfg(feature = "kvm")]
+pub mod fills;
+#[cfg(feature = "kvm")]
+mod host_events;
+#[cfg(feature = "kvm")]
 pub mod perf;
 #[cfg(feature = "kvm")]
 pub mod runtime;

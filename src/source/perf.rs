@@ -9,27 +9,16 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use libc::{c_int, pid_t};
 use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
 use perf_event_open_sys::{ioctls, perf_event_open};
-use strum::EnumCount;
+use strum::{EnumCount, VariantArray};
 
+use super::host_events;
 use crate::device::{Demand, Event, Modes, Provenance, Selection, Source};
 
-/// The host's generic event for each of ours.
-const EVENTS: &[(Event, sys::perf_hw_id)] = &[
-    (Event::Cycles, sys::PERF_COUNT_HW_CPU_CYCLES),
-    (Event::Instructions, sys::PERF_COUNT_HW_INSTRUCTIONS),
-    (Event::Branches, sys::PERF_COUNT_HW_BRANCH_INSTRUCTIONS),
-    (Event::BranchMisses, sys::PERF_COUNT_HW_BRANCH_MISSES),
-    (Event::CacheReferences, sys::PERF_COUNT_HW_CACHE_REFERENCES),
-    (Event::CacheMisses, sys::PERF_COUNT_HW_CACHE_MISSES),
-    (
-        Event::StalledCyclesFrontend,
-        sys::PERF_COUNT_HW_STALLED_CYCLES_FRONTEND,
-    ),
-];
 /// The modes that the host can tell apart. A guest's own guests count with their level.
 const MODES: Modes = Modes::USER.union(Modes::KERNEL);
 /// The period of a host event with no deadline near: minutes of any event.
 const FAR: u64 = 1 << 40;
+const THIS_THREAD: pid_t = 0;
 
 /// Why the host's counters cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -59,7 +48,7 @@ pub struct HostPmu {
 impl HostPmu {
     /// Finds out which events the host has.
     pub fn probe() -> Result<Self, Error> {
-        let try_open = |event, modes| open(Selection { event, modes }).map(drop);
+        let try_open = |event, modes| open(Selection { event, modes }, THIS_THREAD).map(drop);
         let absent = |error: &io::Error| {
             let codes = [libc::ENOENT, libc::ENODEV, libc::EOPNOTSUPP, libc::ENOSYS];
             error
@@ -76,7 +65,7 @@ impl HostPmu {
             })?;
         }
         let mut supported = [false; Event::COUNT];
-        for &(event, _) in EVENTS {
+        for &event in Event::VARIANTS {
             supported[event as usize] = try_open(event, MODES).is_ok();
         }
         Ok(Self {
@@ -93,7 +82,7 @@ impl HostPmu {
         };
         let mut held = Vec::new();
         let fits = |_: &u8| {
-            let event = open(selection).ok();
+            let event = open(selection, THIS_THREAD).ok();
             let event = event.filter(|event| enable(event, true) && count(event).is_some());
             event.map(|event| held.push(event)).is_some()
         };
@@ -111,11 +100,11 @@ impl HostPmu {
 
     /// The events that stood still at some time, because the host had no counter for them.
     pub fn starved(&self) -> impl Iterator<Item = Event> {
-        let events = EVENTS.iter().map(|(event, _)| *event);
+        let events = Event::VARIANTS.iter().copied();
         events.filter(|event| self.starved[*event as usize].load(Relaxed))
     }
 
-    fn starve(&self, event: Event) {
+    pub(super) fn starve(&self, event: Event) {
         self.starved[event as usize].store(true, Relaxed);
     }
 }
@@ -202,7 +191,7 @@ impl Source for PerfEvents {
 
 impl HostEvent {
     fn new(selection: Selection, signal: c_int) -> Self {
-        let file = open(selection).ok();
+        let file = open(selection, THIS_THREAD).ok();
         Self {
             selection,
             file: file.filter(|file| signal_this_thread(file, signal)),
@@ -250,14 +239,13 @@ fn on_host(selection: Selection) -> Option<Selection> {
     (!modes.is_empty()).then_some(Selection { modes, ..selection })
 }
 
-/// Opens a disabled event on the calling thread.
-fn open(Selection { event, modes }: Selection) -> io::Result<File> {
-    let known = EVENTS.iter().find(|(known, _)| *known == event);
-    let (_, config) = known.ok_or(io::ErrorKind::Unsupported)?;
+/// Opens a disabled event on `thread`.
+pub(super) fn open(Selection { event, modes }: Selection, thread: pid_t) -> io::Result<File> {
+    let (type_, config) = host_events::lookup(event).ok_or(io::ErrorKind::Unsupported)?;
     let mut attr = perf_event_attr {
-        type_: sys::PERF_TYPE_HARDWARE,
+        type_,
         size: sys::PERF_ATTR_SIZE_VER0,
-        config: (*config).into(),
+        config,
         ..Default::default()
     };
     attr.__bindgen_anon_1.sample_period = FAR;
@@ -268,7 +256,8 @@ fn open(Selection { event, modes }: Selection) -> io::Result<File> {
     attr.set_exclude_user((!modes.contains(Modes::USER)).into());
     attr.set_exclude_kernel((!modes.contains(Modes::KERNEL)).into());
     // SAFETY: `attr` is valid, and longer than the size that it states.
-    let fd = unsafe { perf_event_open(&mut attr, 0, -1, -1, sys::PERF_FLAG_FD_CLOEXEC.into()) };
+    let fd =
+        unsafe { perf_event_open(&mut attr, thread, -1, -1, sys::PERF_FLAG_FD_CLOEXEC.into()) };
     if fd < 0 {
         return Err(io::Error::last_os_error());
     }
@@ -277,13 +266,13 @@ fn open(Selection { event, modes }: Selection) -> io::Result<File> {
 }
 
 /// The count, unless the host had no counter for the event: it then reads as an empty file.
-fn count(mut event: &File) -> Option<u64> {
+pub(super) fn count(mut event: &File) -> Option<u64> {
     let mut bytes = [0; 8];
     event.read_exact(&mut bytes).ok()?;
     Some(u64::from_ne_bytes(bytes))
 }
 
-fn enable(event: &File, on: bool) -> bool {
+pub(super) fn enable(event: &File, on: bool) -> bool {
     let ioctl = if on { ioctls::ENABLE } else { ioctls::DISABLE };
     // SAFETY: both take a perf descriptor and a plain integer.
     unsafe { ioctl(event.as_raw_fd(), 0) == 0 }

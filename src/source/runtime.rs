@@ -160,7 +160,7 @@ impl Source for RunTime {
 /// How `event` is obtained from run time.
 pub fn provenance(event: Event) -> Provenance {
     match event {
-        Event::Cycles => Provenance::Modelled,
+        Event::Cycles | Event::RefCycles => Provenance::Modelled,
         _ => Provenance::Unavailable,
     }
 }

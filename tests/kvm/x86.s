@@ -83,7 +83,7 @@ guest KERNEL_RDPMC
     movzx ebx, bl
     send rbx
     send r15
-    mov ecx, 6
+    mov ecx, 28
     rdpmc
     mov ecx, CTR6
     rdmsr

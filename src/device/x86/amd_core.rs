@@ -6,10 +6,10 @@ use std::sync::Arc;
 use bitfield_struct::bitfield;
 use serde::{Deserialize, Serialize};
 
-use super::{Cpuid, GP};
-use crate::device::{Counter, Event, EventMap, Modes, Outcome, Selection, Source, Tally};
+use super::bank::{Bank, Core, gp_unless};
+use super::{Cpuid, Flaw};
+use crate::device::{Event, EventMap, Modes, Outcome, Selection, Source, Tally};
 
-const WIDTH: u32 = 48;
 const LEGACY_COUNTERS: u8 = 4;
 const EXTENDED_COUNTERS: u8 = 6;
 const MAX_COUNTERS: usize = EXTENDED_COUNTERS as usize;
@@ -25,9 +25,9 @@ const GLOBAL_STATUS_SET: u32 = 0xc000_0303;
 pub(super) const MSR_RANGES: [RangeInclusive<u32>; 3] =
     [LEGACY, EXTENDED, GLOBAL_STATUS..=GLOBAL_STATUS_SET];
 
-const FEATURES_LEAF: u32 = 0x8000_0001;
+pub(super) const FEATURES_LEAF: u32 = 0x8000_0001;
 const PERF_CTR_EXT_CORE: u32 = 1 << 23;
-const PERF_MON_LEAF: u32 = 0x8000_0022;
+pub(super) const PERF_MON_LEAF: u32 = 0x8000_0022;
 
 #[bitfield(u64)]
 struct PerfEvtSel {
@@ -96,12 +96,12 @@ pub struct AmdCoreConfig {
 }
 
 impl AmdCoreConfig {
-    /// Why CPUID cannot announce this number of counters, if it cannot.
-    pub(crate) fn check_counters(&self) -> Result<(), &'static str> {
+    pub(super) fn check(&self) -> Result<(), Flaw> {
+        const KEY: &str = "x86.amd_core.counters";
         match (self.perfmon_v2, self.counters) {
             (true, 1..=EXTENDED_COUNTERS) | (false, LEGACY_COUNTERS | EXTENDED_COUNTERS) => Ok(()),
-            (true, _) => Err("must be from 1 to 6"),
-            (false, _) => Err("must be 4 or 6 without perfmon_v2"),
+            (true, _) => Err((KEY, "must be from 1 to 6")),
+            (false, _) => Err((KEY, "must be 4 or 6 without perfmon_v2")),
         }
     }
 
@@ -148,93 +148,24 @@ pub(super) struct AmdCore {
 
     // Glue.
     tally: Arc<Tally>,
-    /// What each PerfEvtSel selects, before the global enable is applied.
-    selections: [Option<Selection>; MAX_COUNTERS],
 
     // Guest-visible state.
     selects: [PerfEvtSel; MAX_COUNTERS],
-    counters: [Counter; MAX_COUNTERS],
-    global_ctl: u64,
-    global_status: u64,
-    pmi: bool,
+    bank: Bank,
 }
 
 impl AmdCore {
     pub fn new(config: &AmdCoreConfig, tally: Arc<Tally>) -> Self {
         let count = usize::from(config.counters).min(MAX_COUNTERS);
+        let all = (1 << count) - 1;
         Self {
             config: config.clone(),
             count,
             tally,
-            selections: [None; MAX_COUNTERS],
             selects: [PerfEvtSel::new(); MAX_COUNTERS],
-            counters: [Counter::new(WIDTH); MAX_COUNTERS],
-            // Enabled at reset, so that software that predates the register can count.
-            global_ctl: (1 << count) - 1,
-            global_status: 0,
-            pmi: false,
+            // Enabled at reset, so that software that predates GlobalCtl can count.
+            bank: Bank::new(all, all),
         }
-    }
-
-    pub fn counters(&self) -> &[Counter] {
-        &self.counters[..self.count]
-    }
-
-    pub fn any_enabled(&self) -> bool {
-        self.selects.iter().any(PerfEvtSel::en)
-    }
-
-    pub fn take_pmi(&mut self) -> bool {
-        std::mem::take(&mut self.pmi)
-    }
-
-    pub fn poll(&mut self, source: &mut dyn Source) {
-        for index in 0..self.count {
-            self.advance(index, source);
-        }
-    }
-
-    pub fn rdpmc(&mut self, index: u32, source: &mut dyn Source) -> Outcome<u64> {
-        match index as usize {
-            index if index < self.count => Outcome::Done(self.advance(index, source)),
-            _ => Outcome::Raise(GP),
-        }
-    }
-
-    pub fn rdmsr(&mut self, msr: u32, source: &mut dyn Source) -> Outcome<u64> {
-        self.decode(msr).map(|msr| match msr {
-            Msr::PerfEvtSel(index) => self.selects[index].into_bits(),
-            Msr::PerfCtr(index) => self.advance(index, source),
-            Msr::GlobalStatus => {
-                self.poll(source);
-                self.global_status
-            }
-            Msr::GlobalCtl => self.global_ctl,
-            Msr::GlobalStatusClr | Msr::GlobalStatusSet => 0,
-        })
-    }
-
-    pub fn wrmsr(&mut self, msr: u32, value: u64, source: &mut dyn Source) -> Outcome<()> {
-        let counter_bits = value & ((1 << self.count) - 1);
-        self.decode(msr).map(|msr| match msr {
-            Msr::PerfEvtSel(index) => self.select(index, value, source),
-            Msr::PerfCtr(index) => {
-                let overflows = self.counters[index].write(value, source);
-                self.record(index, overflows);
-            }
-            Msr::GlobalStatus => {}
-            Msr::GlobalCtl => {
-                self.global_ctl = counter_bits;
-                for index in 0..self.count {
-                    self.connect(index, source);
-                }
-            }
-            Msr::GlobalStatusClr => {
-                self.poll(source);
-                self.global_status &= !counter_bits;
-            }
-            Msr::GlobalStatusSet => self.global_status |= counter_bits,
-        })
     }
 
     fn decode(&self, msr: u32) -> Outcome<Msr> {
@@ -261,16 +192,10 @@ impl AmdCore {
             GLOBAL_STATUS_SET => (Msr::GlobalStatusSet, v2),
             _ => return Outcome::NotOurs,
         };
-        if exists {
-            Outcome::Done(register)
-        } else {
-            Outcome::Raise(GP)
-        }
+        gp_unless(exists, register)
     }
 
     fn select(&mut self, index: usize, value: u64, source: &mut dyn Source) {
-        // An overflow that has already happened answers to the old interrupt enable.
-        self.advance(index, source);
         let select = PerfEvtSel::from_bits(value & PerfEvtSel::DEFINED);
         let (code, modes) = (value & PerfEvtSel::CODE, select.modes());
         let event: Option<Event> = if select.en() && !modes.is_empty() {
@@ -279,27 +204,58 @@ impl AmdCore {
             None
         };
         self.selects[index] = select;
-        self.selections[index] = event.map(|event| Selection { event, modes });
-        self.connect(index, source);
-        self.counters[index].set_interrupts(select.int());
+        let selection = event.map(|event| Selection { event, modes });
+        self.bank.select(index, selection, select.int(), source);
+    }
+}
+
+impl Core for AmdCore {
+    fn bank(&self) -> &Bank {
+        &self.bank
     }
 
-    fn connect(&mut self, index: usize, source: &mut dyn Source) {
-        let selection = self.selections[index].filter(|_| self.global_ctl & (1 << index) != 0);
-        let overflows = self.counters[index].connect(selection, source);
-        self.record(index, overflows);
+    fn any_enabled(&self) -> bool {
+        self.selects.iter().any(PerfEvtSel::en)
     }
 
-    fn advance(&mut self, index: usize, source: &mut dyn Source) -> u64 {
-        let overflows = self.counters[index].advance(source);
-        self.record(index, overflows);
-        self.counters[index].value()
+    fn take_pmi(&mut self) -> bool {
+        self.bank.take_interrupt()
     }
 
-    fn record(&mut self, index: usize, overflows: u64) {
-        if overflows != 0 {
-            self.global_status |= 1 << index;
-            self.pmi |= self.counters[index].interrupts();
-        }
+    fn poll(&mut self, source: &mut dyn Source) {
+        self.bank.poll(source);
+    }
+
+    fn rdpmc(&mut self, index: u32, source: &mut dyn Source) -> Outcome<u64> {
+        let index = index as usize;
+        gp_unless(index < self.count, index).map(|index| self.bank.read(index, source))
+    }
+
+    fn rdmsr(&mut self, msr: u32, source: &mut dyn Source) -> Outcome<u64> {
+        self.decode(msr).map(|msr| match msr {
+            Msr::PerfEvtSel(index) => self.selects[index].into_bits(),
+            Msr::PerfCtr(index) => self.bank.read(index, source),
+            Msr::GlobalStatus => {
+                self.poll(source);
+                self.bank.status
+            }
+            Msr::GlobalCtl => self.bank.enabled(),
+            Msr::GlobalStatusClr | Msr::GlobalStatusSet => 0,
+        })
+    }
+
+    fn wrmsr(&mut self, msr: u32, value: u64, source: &mut dyn Source) -> Outcome<()> {
+        let counter_bits = value & ((1 << self.count) - 1);
+        self.decode(msr).map(|msr| match msr {
+            Msr::PerfEvtSel(index) => self.select(index, value, source),
+            Msr::PerfCtr(index) => self.bank.write(index, value, source),
+            Msr::GlobalStatus => {}
+            Msr::GlobalCtl => self.bank.enable(counter_bits, source),
+            Msr::GlobalStatusClr => {
+                self.poll(source);
+                self.bank.status &= !counter_bits;
+            }
+            Msr::GlobalStatusSet => self.bank.status |= counter_bits,
+        })
     }
 }

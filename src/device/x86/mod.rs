@@ -1,65 +1,41 @@
-//! The x86 PMU of one vCPU, as CPUID, MSRs, `RDPMC` and the performance-monitoring interrupt.
+//! The x86 PMUs, as CPUID, MSRs, `RDPMC` and the performance-monitoring interrupt.
 
 mod amd_core;
+mod amd_uncore;
+mod bank;
+mod config;
 mod cpu;
+mod intel_core;
+mod package;
+mod rdt;
 #[cfg(test)]
 mod tests;
+mod topology;
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 pub use amd_core::AmdCoreConfig;
+pub use amd_uncore::{AmdUncoreConfig, L3Layout};
+pub use config::Config;
 pub use cpu::{Cpuid, ExceptionFrame, Identity, Lvt, RDPMC, Vendor, rdpmc_allowed};
+pub use intel_core::IntelCoreConfig;
+pub use package::Package;
+pub use rdt::RdtConfig;
+pub use topology::Topology;
 
 use super::{Counter, Demand, Exception, Outcome, Register, Seams, Source, Tally};
 use amd_core::AmdCore;
+use bank::{Bank, Core};
+use intel_core::IntelCore;
+use package::Seat;
 
 const GP: Exception = Exception::GeneralProtection;
 
-/// The x86 hardware that a profile describes.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Config {
-    /// The processor that CPUID names. Without one, the guest keeps the back end's.
-    pub cpu: Option<Identity>,
-    /// AMD's core counters.
-    pub amd_core: Option<AmdCoreConfig>,
-}
+/// A profile's key, and what is wrong with its value.
+type Flaw = (&'static str, &'static str);
 
-impl Config {
-    /// The MSRs that a back end must route to the [`Pmu`]. No other is ever the PMU's.
-    pub fn msr_ranges(&self) -> impl Iterator<Item = RangeInclusive<u32>> {
-        self.amd_core.iter().flat_map(|_| amd_core::MSR_RANGES)
-    }
-
-    /// The CPUID leaves and subleaves that the PMU needs, which a back end adds if it lacks them.
-    pub fn cpuid_leaves(&self) -> impl Iterator<Item = (u32, u32)> {
-        self.amd_core.iter().flat_map(AmdCoreConfig::cpuid_leaves)
-    }
-
-    /// Amends the back end's answer to CPUID.
-    pub fn cpuid(&self, leaf: u32, _subleaf: u32, answer: &mut Cpuid) {
-        if let Some(identity) = &self.cpu {
-            identity.cpuid(leaf, answer);
-        }
-        if let Some(core) = &self.amd_core {
-            core.cpuid(leaf, answer);
-        }
-        if leaf & !cpu::EXTENDED_LEAVES == 0 {
-            let same_range = |(needed, _): &(u32, u32)| needed & cpu::EXTENDED_LEAVES == leaf;
-            let needed = self
-                .cpuid_leaves()
-                .filter(same_range)
-                .map(|(needed, _)| needed);
-            answer.eax = needed.fold(answer.eax, u32::max);
-        }
-    }
-}
-
-/// One vCPU's PMU. After any call that takes a source, the back end checks [`Pmu::take_pmi`];
-/// after a write or a poll, it also rereads [`Pmu::demands`].
+/// One vCPU's PMU. After any call that takes a source, the back end checks [`Pmu::take_pmi`]
+/// and rereads [`Pmu::demands`].
 ///
 /// ```
 /// use vpmu::device::{Event, Outcome, Provenance, Selection, Source, x86::Pmu};
@@ -86,38 +62,46 @@ pub struct Pmu {
     /// The observer and the perturbation.
     pub seams: Seams,
     tally: Arc<Tally>,
-    core: Option<AmdCore>,
+    core: Option<Box<dyn Core>>,
+    seat: Option<Seat>,
 }
 
 impl Pmu {
-    /// A PMU in its reset state, which accounts to the machine's `tally`.
+    /// A vCPU's own counters in their reset state, which account to the machine's `tally`.
     pub fn new(config: &Config, tally: Arc<Tally>) -> Self {
-        let core = config
-            .amd_core
-            .as_ref()
-            .map(|core| AmdCore::new(core, Arc::clone(&tally)));
+        let core: Option<Box<dyn Core>> = match (&config.amd_core, &config.intel_core) {
+            (Some(core), _) => Some(Box::new(AmdCore::new(core, Arc::clone(&tally)))),
+            (_, Some(core)) => Some(Box::new(IntelCore::new(core, Arc::clone(&tally)))),
+            (None, None) => None,
+        };
         Self {
             seams: Seams::default(),
             tally,
             core,
+            seat: None,
         }
+    }
+
+    /// Adds the shared devices of `package`, in which this is the vCPU at that `place`. The back
+    /// end then meets [`Package::demands`] too.
+    #[must_use]
+    pub fn in_package(mut self, package: Arc<Package>, place: usize) -> Self {
+        self.seat = Some(Seat::new(package, place));
+        self
     }
 
     /// `RDMSR` at CPL 0.
     pub fn rdmsr(&mut self, msr: u32, source: &mut dyn Source) -> Outcome<u64> {
-        let outcome = self
-            .core
-            .as_mut()
-            .map_or(Outcome::NotOurs, |core| core.rdmsr(msr, source));
+        let outcome = Outcome::of(self.core.as_mut(), |core| core.rdmsr(msr, source))
+            .or_else(|| Outcome::of(self.seat.as_ref(), |seat| seat.rdmsr(msr)));
         self.seams.read(Register::Msr(msr), outcome)
     }
 
     /// `WRMSR` at CPL 0.
     pub fn wrmsr(&mut self, msr: u32, value: u64, source: &mut dyn Source) -> Outcome<()> {
         self.seams.write(Register::Msr(msr), value, |value| {
-            self.core
-                .as_mut()
-                .map_or(Outcome::NotOurs, |core| core.wrmsr(msr, value, source))
+            Outcome::of(self.core.as_mut(), |core| core.wrmsr(msr, value, source))
+                .or_else(|| Outcome::of(self.seat.as_mut(), |seat| seat.wrmsr(msr, value)))
         })
     }
 
@@ -132,7 +116,8 @@ impl Pmu {
         let outcome = match &mut self.core {
             None => Outcome::NotOurs,
             Some(_) if !rdpmc_allowed(cpl, cr4) => Outcome::Raise(GP),
-            Some(core) => core.rdpmc(index, source),
+            Some(core) => Outcome::of(self.seat.as_ref(), |seat| seat.rdpmc(index))
+                .or_else(|| core.rdpmc(index, source)),
         };
         self.seams.read(Register::Rdpmc(index), outcome)
     }
@@ -146,17 +131,15 @@ impl Pmu {
 
     /// What the running counters need. Without any, the back end has nothing to do.
     pub fn demands(&self) -> impl Iterator<Item = Demand> + Clone {
-        self.core
-            .as_ref()
-            .map_or(&[][..], AmdCore::counters)
-            .iter()
-            .filter_map(Counter::demand)
+        let bank = self.core.as_ref().map(|core| core.bank());
+        (bank.into_iter().flat_map(Bank::counters)).filter_map(Counter::demand)
     }
 
     /// Whether the guest has enabled some counter, even one that cannot count. It may then use
     /// `RDPMC` at any time.
     pub fn any_counter_enabled(&self) -> bool {
-        self.core.as_ref().is_some_and(AmdCore::any_enabled)
+        self.core.as_ref().is_some_and(|core| core.any_enabled())
+            || self.seat.as_ref().is_some_and(Seat::any_enabled)
     }
 
     /// Whether an overflow since the last call raised the PMI. The back end sends it as the
@@ -164,7 +147,7 @@ impl Pmu {
     pub fn take_pmi(&mut self) -> bool {
         let raised = self
             .seams
-            .interrupt(self.core.as_mut().is_some_and(AmdCore::take_pmi));
+            .interrupt(self.core.as_mut().is_some_and(|core| core.take_pmi()));
         if raised {
             self.tally.interrupt_raised();
         }

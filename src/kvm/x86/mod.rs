@@ -3,6 +3,7 @@
 mod cpuid;
 mod guest;
 mod hook;
+mod packages;
 mod vcpu;
 
 use std::os::fd::AsRawFd;
@@ -23,6 +24,7 @@ use super::machine::{self, Machine};
 use super::{GuestRam, Notice};
 use crate::device::{Report, x86};
 use crate::profile::{Arch, Kind, Profile};
+use packages::Packages;
 
 /// A virtual machine in which KVM's own PMU is turned off, to make way for a [`VmPmu`].
 #[derive(Debug)]
@@ -77,12 +79,14 @@ impl Claim {
 pub struct VmPmu {
     machine: Arc<Machine>,
     config: Arc<x86::Config>,
+    packages: Arc<Packages>,
 }
 
 impl VmPmu {
     /// Gives a claimed machine the PMU of `profile`, and routes its MSRs out of KVM.
     ///
-    /// The profile `host` follows `cpuid`, which is any one vCPU's after the VMM's own changes.
+    /// The size of a package, and the profile `host`, follow `cpuid`, which is any one vCPU's after
+    /// the VMM's own changes.
     /// The adapter handles `kick_signal` for the whole process, and vCPU threads must not block it.
     pub fn new(
         Claim(vm): Claim,
@@ -98,23 +102,31 @@ impl VmPmu {
             return Err(Error::NoStrategy("kvm.rdpmc"));
         }
         let machine = Machine::new(vm, Box::new(memory), profile.kvm.clone(), kick_signal)?;
-        let config = match profile.kind {
+        let mut config = match profile.kind {
             Kind::Host => cpuid::matching_pmu(cpuid, machine.host.as_deref())?,
             Kind::Described | Kind::None => profile.x86.clone(),
         };
+        config.withdraw_events(|event| machine.provenance(event));
         filter_msrs(&machine.vm, &config)?;
+        let topology = x86::Topology {
+            vcpus: cpuid::package_size(cpuid),
+            smt: config.smt,
+            cache: profile.cache,
+        };
         Ok(Self {
             machine: Arc::new(machine),
             config: Arc::new(config),
+            packages: Arc::new(Packages::new(topology)),
         })
     }
 
     /// Announces the PMU in a vCPU's CPUID. It is the last step before `KVM_SET_CPUID2`.
     pub fn amend_cpuid(&self, cpuid: &mut Vec<CpuidEntry>) {
-        cpuid::amend(&self.config, cpuid);
+        cpuid::amend(&self.config, &self.packages.topology, cpuid);
     }
 
-    /// Gives `vcpu` its PMU. Call it on the thread that runs that vCPU, and no other.
+    /// Gives `vcpu`, whose CPUID is set, its PMU. Call it on the thread that runs that vCPU, and no
+    /// other.
     pub fn attach(&self, vcpu: &impl AsRawFd) -> Result<VcpuPmu, Error> {
         VcpuPmu::new(self, self.machine.own_vcpu(vcpu)?)
     }

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use kvm_bindings::{
     KVM_EXIT_DEBUG, KVM_EXIT_IO, KVM_EXIT_IO_OUT, KVM_EXIT_X86_RDMSR, KVM_EXIT_X86_WRMSR,
-    KVM_MP_STATE_RUNNABLE, kvm_msi,
+    KVM_MAX_CPUID_ENTRIES, KVM_MP_STATE_RUNNABLE, kvm_msi,
 };
 use kvm_ioctls::VcpuFd;
 use zerocopy::IntoBytes;
 
-use super::VmPmu;
 use super::hook::{self, Hook};
+use super::packages::Shared;
+use super::{CpuidEntry, VmPmu, cpuid};
 use crate::device::Outcome;
 use crate::device::x86::{Lvt, Pmu};
 use crate::kvm::Metrics;
@@ -33,16 +34,23 @@ pub struct VcpuPmu {
     meter: Meter,
     hook: Hook,
     device: Pmu,
+    shared: Shared,
 }
 
 impl VcpuPmu {
     pub(super) fn new(vm: &VmPmu, vcpu: VcpuFd) -> Result<Self, Error> {
         let khz = vcpu.get_tsc_khz().during("KVM_GET_TSC_KHZ")?;
+        let cpuid = vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES);
+        let cpuid = cpuid.during("KVM_GET_CPUID2")?;
+        let cpuid: Vec<CpuidEntry> = cpuid.as_slice().iter().map(Into::into).collect();
+        let (shared, place) = (vm.packages).join(cpuid::apic_id(&cpuid), &vm.config, &vm.machine);
         Ok(Self {
             machine: Arc::clone(&vm.machine),
             meter: Meter::new(Arc::clone(&vm.machine), &vcpu, khz)?,
             hook: Hook::default(),
-            device: Pmu::new(&vm.config, Arc::clone(&vm.machine.tally)),
+            device: Pmu::new(&vm.config, Arc::clone(&vm.machine.tally))
+                .in_package(Arc::clone(&shared.package), place),
+            shared,
             vcpu,
         })
     }
@@ -111,6 +119,7 @@ impl VcpuPmu {
             Outcome::Done(value) => (value, 0),
             Outcome::Raise(_) => (0, 1),
         };
+        self.shared.settle(msr.index);
         if reason == KVM_EXIT_X86_WRMSR && self.device.any_counter_enabled() {
             self.hook.ensure(&self.vcpu, &self.machine)?;
         }

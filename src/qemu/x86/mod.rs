@@ -13,9 +13,12 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::block::Instruction;
 use super::cpu::{Cpu, Space};
+use super::memory::Caches;
 use super::target::{Context, Discontinuity, Flow, NEXT_BLOCK, PAGE_OFFSET, Target};
-use crate::device::x86::{Config, Cpuid, Pmu, rdpmc_allowed};
+use crate::device::x86::{Config, Cpuid, Package, Pmu, Topology, rdpmc_allowed};
 use crate::device::{Demand, Modes, Outcome, Tally};
+use crate::profile::{Arch, Profile};
+use crate::source::tcg;
 use apic::Apic;
 use decode::{Hook, Kind};
 use rdpmc::{Answer, Unwinder};
@@ -58,11 +61,31 @@ struct Vmrun {
     host_cr3: u64,
 }
 
+/// Fits `profile` to what TCG can count, and builds the devices that its vCPUs share.
+pub fn package(
+    profile: &mut Profile,
+    vcpus: usize,
+    caches: &Caches,
+    tally: &Arc<Tally>,
+) -> Arc<Package> {
+    let config = &mut profile.x86;
+    config.withdraw_events(|event| tcg::provenance(Arch::X86_64, event));
+    let topology = Topology {
+        vcpus: vcpus.try_into().unwrap_or(u16::MAX),
+        smt: config.smt,
+        cache: profile.cache,
+    };
+    let source = caches.l3.clone();
+    Arc::new(Package::new(config, topology, source, Arc::clone(tally)))
+}
+
 pub struct X86 {
     // Configuration.
     config: &'static Config,
     registers: Registers,
     tally: Arc<Tally>,
+    package: Arc<Package>,
+    index: usize,
 
     // The guest's state.
     pmu: Pmu,
@@ -71,6 +94,8 @@ pub struct X86 {
     resets: u32,
     /// The highest basic and extended CPUID leaves that QEMU itself has.
     last_leaves: [u32; 2],
+    /// The initial APIC ID, as QEMU last gave it in CPUID leaf 1.
+    apic_id: u32,
 
     // Work in progress.
     pending: Option<Pending>,
@@ -80,16 +105,25 @@ pub struct X86 {
 }
 
 impl X86 {
-    pub fn new(config: &'static Config, tally: &Arc<Tally>, cpu: &Cpu) -> Result<Self, String> {
+    pub fn new(
+        config: &'static Config,
+        tally: &Arc<Tally>,
+        package: &Arc<Package>,
+        index: usize,
+        cpu: &Cpu,
+    ) -> Result<Self, String> {
         Ok(Self {
             config,
             registers: Registers::find(cpu)?,
             tally: Arc::clone(tally),
-            pmu: Pmu::new(config, Arc::clone(tally)),
+            package: Arc::clone(package),
+            index,
+            pmu: Pmu::new(config, Arc::clone(tally)).in_package(Arc::clone(package), index),
             apic: Apic::default(),
             vmrun: None,
             resets: 0,
             last_leaves: [u32::MAX; 2],
+            apic_id: index.try_into().map_err(|_| "too many vCPUs")?,
             pending: None,
             unwinder: Unwinder::default(),
             raised: false,
@@ -100,7 +134,8 @@ impl X86 {
         let resets = RESETS.load(Relaxed);
         if resets != self.resets {
             (self.resets, self.apic, self.vmrun) = (resets, Apic::default(), None);
-            self.pmu = Pmu::new(self.config, Arc::clone(&self.tally));
+            self.pmu = Pmu::new(self.config, Arc::clone(&self.tally))
+                .in_package(Arc::clone(&self.package), self.index);
         }
     }
 
@@ -134,6 +169,7 @@ impl X86 {
             Kind::Rdmsr => self
                 .pmu
                 .rdmsr(ecx, source)
+                .or_else(|| self.apic.rdmsr(ecx))
                 .map(|value| Some(Fixup::Result(value))),
             Kind::Wrmsr => {
                 let value = registers.edx_eax(cpu);
@@ -153,6 +189,7 @@ impl X86 {
             Kind::Reset => {
                 if !registers.in_long_mode(cpu) {
                     RESETS.fetch_add(1, Relaxed);
+                    self.package.reset();
                     self.follow_reset();
                 }
                 return None;
@@ -198,6 +235,8 @@ impl X86 {
         let last = &mut self.last_leaves[(leaf >> 31) as usize];
         if leaf << 1 == 0 {
             *last = eax;
+        } else if leaf == 1 {
+            self.apic_id = ebx >> 24;
         } else if leaf > *last
             && self
                 .config
@@ -207,7 +246,9 @@ impl X86 {
             // Past its own last leaf QEMU repeats another, but the guest was told of more.
             answer = Cpuid::default();
         }
-        self.config.cpuid(leaf, subleaf, &mut answer);
+        let topology = self.package.topology();
+        self.config
+            .cpuid(topology, self.apic_id, (leaf, subleaf), &mut answer);
         for (register, value) in [
             (rax, answer.eax),
             (rbx, answer.ebx),
@@ -221,6 +262,9 @@ impl X86 {
     fn deliver_pmi(&mut self, cpu: &mut Cpu) {
         if self.pmu.take_pmi() && self.apic.deliver(cpu) {
             self.tally.interrupt_delivered();
+            if self.config.intel_core.is_some() {
+                self.apic.mask(cpu);
+            }
         }
     }
 
@@ -350,7 +394,7 @@ impl Target for X86 {
     }
 
     fn demands(&self, demands: &mut Vec<Demand>) {
-        demands.extend(self.pmu.demands());
+        demands.extend(self.pmu.demands().chain(self.package.demands()));
         demands.extend(
             self.pending
                 .is_some_and(|pending| pending.needs_block)

@@ -69,7 +69,7 @@ pub struct Needs {
 
 /// The event whose cells stand for `event`. The model of time is one cycle an instruction.
 fn basis(event: Event) -> Event {
-    if event == Event::Cycles {
+    if matches!(event, Event::Cycles | Event::RefCycles) {
         Event::Instructions
     } else {
         event

@@ -22,7 +22,7 @@ pub fn provenance(arch: Arch, event: Event) -> Provenance {
             Provenance::Exact
         }
         _ if is_cache_event(event) && arch != Arch::S390x => Provenance::Modelled,
-        Event::Cycles => Provenance::Modelled,
+        Event::Cycles | Event::RefCycles => Provenance::Modelled,
         _ => Provenance::Unavailable,
     }
 }

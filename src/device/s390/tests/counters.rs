@@ -119,13 +119,13 @@ fn stcctm_stores_no_more_than_fits_or_exists() {
 
 #[test]
 fn counter_without_a_source_stays_still_and_is_reported() {
-    let mut rig = Rig::new(&["s390.counters.events.0x3=cache-misses"]);
+    let mut rig = Rig::new(&["s390.counters.events.0x3=branch-misses"]);
     rig.lcctl(BASIC, BASIC);
     rig.run(Modes::USER, 100);
     assert_eq!([rig.ecctr(2), rig.ecctr(3)], [Some(0); 2]);
     let events = rig.tally.report().events;
     let events: Vec<_> = events.iter().map(|e| (&*e.name, e.provenance)).collect();
-    let expected = ["cache-misses", "r2"].map(|name| (name, Provenance::Unavailable));
+    let expected = ["branch-misses", "r2"].map(|name| (name, Provenance::Unavailable));
     assert_eq!(events, expected);
 }
 

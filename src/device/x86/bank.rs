@@ -1,0 +1,135 @@
+//! What both vendors' core PMUs are made of: counters behind a global enable, whose overflows
+//! latch in a status register.
+
+use super::GP;
+use crate::device::{Counter, Outcome, Selection, Source};
+
+/// The width of every core counter.
+pub const WIDTH: u32 = 48;
+
+/// A vendor's registers over a [`Bank`].
+pub trait Core: Send {
+    fn bank(&self) -> &Bank;
+
+    /// Whether the guest has enabled some counter, even one that cannot count.
+    fn any_enabled(&self) -> bool;
+
+    fn take_pmi(&mut self) -> bool;
+
+    fn poll(&mut self, source: &mut dyn Source);
+
+    fn rdpmc(&mut self, index: u32, source: &mut dyn Source) -> Outcome<u64>;
+
+    fn rdmsr(&mut self, msr: u32, source: &mut dyn Source) -> Outcome<u64>;
+
+    fn wrmsr(&mut self, msr: u32, value: u64, source: &mut dyn Source) -> Outcome<()>;
+}
+
+/// `Done` if `condition` holds, or else #GP.
+pub fn gp_unless<T>(condition: bool, value: T) -> Outcome<T> {
+    if condition {
+        Outcome::Done(value)
+    } else {
+        Outcome::Raise(GP)
+    }
+}
+
+struct Slot {
+    /// The counter's bit in the global control and status registers.
+    bit: u64,
+    /// What it selects, before the global enable is applied.
+    selection: Option<Selection>,
+    counter: Counter,
+}
+
+pub struct Bank {
+    slots: Box<[Slot]>,
+    enabled: u64,
+    /// The counters that have overflowed.
+    pub status: u64,
+    interrupt: bool,
+}
+
+impl Bank {
+    /// A counter for each set bit of `bits`, indexed from the lowest, and which are `enabled`.
+    pub fn new(bits: u64, enabled: u64) -> Self {
+        let slot = |bit| Slot {
+            bit,
+            selection: None,
+            counter: Counter::new(WIDTH),
+        };
+        let each = (0..u64::BITS).map(|position| bits & 1 << position);
+        Self {
+            slots: each.filter(|bit| *bit != 0).map(slot).collect(),
+            enabled,
+            status: 0,
+            interrupt: false,
+        }
+    }
+
+    pub fn counters(&self) -> impl Iterator<Item = &Counter> + Clone {
+        self.slots.iter().map(|slot| &slot.counter)
+    }
+
+    pub fn enabled(&self) -> u64 {
+        self.enabled
+    }
+
+    /// Whether a counter that interrupts has overflowed since the last call.
+    pub fn take_interrupt(&mut self) -> bool {
+        std::mem::take(&mut self.interrupt)
+    }
+
+    pub fn poll(&mut self, source: &mut dyn Source) {
+        for index in 0..self.slots.len() {
+            self.read(index, source);
+        }
+    }
+
+    pub fn read(&mut self, index: usize, source: &mut dyn Source) -> u64 {
+        let overflows = self.slots[index].counter.advance(source);
+        self.record(index, overflows);
+        self.slots[index].counter.value()
+    }
+
+    pub fn write(&mut self, index: usize, value: u64, source: &mut dyn Source) {
+        let overflows = self.slots[index].counter.write(value, source);
+        self.record(index, overflows);
+    }
+
+    pub fn select(
+        &mut self,
+        index: usize,
+        selection: Option<Selection>,
+        interrupts: bool,
+        source: &mut dyn Source,
+    ) {
+        // An overflow that has already happened answers to the old interrupt enable.
+        self.read(index, source);
+        self.slots[index].selection = selection;
+        self.connect(index, source);
+        self.slots[index].counter.set_interrupts(interrupts);
+    }
+
+    /// Lets only the counters whose bits are in `enabled` run.
+    pub fn enable(&mut self, enabled: u64, source: &mut dyn Source) {
+        self.enabled = enabled;
+        for index in 0..self.slots.len() {
+            self.connect(index, source);
+        }
+    }
+
+    fn connect(&mut self, index: usize, source: &mut dyn Source) {
+        let slot = &mut self.slots[index];
+        let selection = slot.selection.filter(|_| self.enabled & slot.bit != 0);
+        let overflows = slot.counter.connect(selection, source);
+        self.record(index, overflows);
+    }
+
+    fn record(&mut self, index: usize, overflows: u64) {
+        if overflows != 0 {
+            self.status |= self.slots[index].bit;
+            self.interrupt |= self.slots[index].counter.interrupts();
+        }
+    }
+}
