@@ -1,7 +1,7 @@
 //! The two places where tracing, checking and fault injection attach to a device, so that no
 //! register model knows of them.
 
-use super::{Access, Outcome, Register};
+use super::{Access, Outcome, Perturbation, Register};
 
 /// Is told what passes between one vCPU and its device.
 pub trait Observer: Send {
@@ -10,24 +10,6 @@ pub trait Observer: Send {
 
     /// The device raised its interrupt.
     fn interrupt(&mut self) {}
-}
-
-/// May alter what passes between one vCPU and its device.
-pub trait Perturbation: Send {
-    /// What the guest reads from `register`, which holds `value`.
-    fn read(&mut self, _register: Register, value: u64) -> u64 {
-        value
-    }
-
-    /// What `register` receives when the guest writes `value`.
-    fn write(&mut self, _register: Register, value: u64) -> u64 {
-        value
-    }
-
-    /// Whether the interrupt is raised now, given whether the device `wants` it.
-    fn interrupt(&mut self, wants: bool) -> bool {
-        wants
-    }
 }
 
 /// A device's observer and perturbation. By default it has neither.
