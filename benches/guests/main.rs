@@ -2,8 +2,12 @@
 //! sections whose names contain it.
 
 mod arm64;
+mod cache;
+#[path = "../../tests/guests/cachegrind.rs"]
+mod cachegrind;
 #[path = "../../tests/guests/harness.rs"]
 mod harness;
+mod startup;
 mod timing;
 
 use libtest_mimic::Failed;
@@ -51,6 +55,8 @@ fn overhead(
 type Section = (&'static str, fn() -> Result<(), Failed>);
 
 const SECTIONS: &[Section] = &[
+    ("start", startup::section),
+    ("cache", cache::section),
     ("amd-zen4", || {
         overhead(
             "x86_64",
