@@ -24,6 +24,10 @@ check_msr_absent() {
 check_rdpmc() {
 	rdpmc_rounds=${2:-100000000}
 	near user-rdpmc "$(workload rdpmc "$rdpmc_rounds")" $((LOOP_INSTRUCTIONS * rdpmc_rounds)) "$1"
+	check_rdpmc_faults
+}
+
+check_rdpmc_faults() {
 	succeeds rdpmc-without-pce-raises-gp workload rdpmc_gp 0 0
 	succeeds rdpmc-of-missing-counter-raises-gp workload rdpmc_gp 99 1
 }

@@ -6,10 +6,12 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use libtest_mimic::Trial;
-use vpmu::device::{Provenance, Report};
-use vpmu::kvm::{self, Metrics};
+use vpmu::device::{Event, Provenance, Report};
+use vpmu::kvm::{self, Metrics, Notice};
 use vpmu::profile::Profile;
 use vpmu::vmm::{self, Boot, Config, End, Vmm};
+
+use crate::harness;
 
 std::arch::global_asm!(include_str!("x86.s"), options(raw));
 
@@ -28,10 +30,16 @@ unsafe extern "C" {
     safe static VECTORED_PMIS: u8;
     safe static MASKED_PMI: u8;
     safe static PERIOD_OF_ONE: u8;
+    safe static KNOWN_LOOP: u8;
+    safe static SIX_EVENTS: u8;
+    safe static HOSTILE: u8;
+    safe static WILD_IDT: u8;
 }
 
 const PATCH: &str = "kvm.rdpmc=patch";
 const BREAKPOINT: &str = "kvm.rdpmc=breakpoint";
+const AUTO: &str = "kvm.source=auto";
+const PERF: &str = "kvm.source=perf";
 /// What the guests write to a counter that stands still.
 const STILL: u64 = 0x1234_5678_9abc;
 const USER_CS: u64 = 0x2b;
@@ -66,6 +74,67 @@ pub fn trials() -> impl Iterator<Item = Trial> {
     let limited = trials!(["kvm.max_interrupt_rate=500"];
         a_period_of_one_makes_progress_under_the_ceiling);
     both.chain(patch).chain(breakpoint).chain(limited)
+}
+
+/// A host with KVM and only four counters.
+pub fn emulated_host() -> harness::Boot {
+    harness::Boot::new("x86_64", "amd-zen4").options([
+        "--module=kvm_amd",
+        "--set=x86.amd_core.counters=4",
+        "--append=mitigations=off sysctl.kernel.perf_cpu_time_max_percent=0",
+    ])
+}
+
+/// What needs [`emulated_host`].
+pub fn emulated_host_trials() -> impl Iterator<Item = Trial> {
+    let auto = trials!([AUTO];
+        host_offers_the_free_counters_and_they_are_measured,
+        an_event_without_a_host_counter_is_reported,
+        denied_counters_are_explained,
+    );
+    auto.chain(trials!([PERF, BREAKPOINT]; noise_harms_only_the_guest, a_wild_idt_is_an_error))
+}
+
+fn host_offers_the_free_counters_and_they_are_measured(setting: &str) {
+    let run = boot(&KNOWN_LOOP, "host", setting).unwrap();
+    assert_eq!(run.results[0], 4);
+    assert!(
+        (20_000_000..20_000_100).contains(&run.results[1]),
+        "{run:?}"
+    );
+    assert_eq!(run.report.events[0].provenance, Provenance::Measured);
+    assert_eq!((run.notices, run.metrics.kicks), (vec![], 0));
+}
+
+fn an_event_without_a_host_counter_is_reported(setting: &str) {
+    let run = run(&SIX_EVENTS, setting);
+    assert_eq!(run.results, [0]);
+    assert!(
+        run.notices.contains(&Notice::Starved(Event::Instructions)),
+        "{run:?}"
+    );
+    assert_eq!(run.report.events[1].provenance, Provenance::Unavailable);
+}
+
+fn denied_counters_are_explained(setting: &str) {
+    let run = run(&KNOWN_LOOP, setting);
+    assert_eq!(run.notices, [Notice::CountersDenied]);
+    assert_eq!(run.report.events[0].provenance, Provenance::Unavailable);
+    let error = try_run(&KNOWN_LOOP, PERF).unwrap_err().to_string();
+    assert!(error.contains("kernel.perf_event_paranoid=1"), "{error}");
+}
+
+fn noise_harms_only_the_guest(setting: &str) {
+    let run = run(&HOSTILE, setting);
+    assert!(matches!(run.results[..], [(1..), (1..)]), "{run:?}");
+}
+
+fn a_wild_idt_is_an_error(setting: &str) {
+    let error = try_run(&WILD_IDT, setting).unwrap_err();
+    assert!(
+        matches!(error, vmm::Error::Pmu(kvm::Error::NoHandler)),
+        "{error}"
+    );
 }
 
 fn reserved_bits_are_ignored_and_a_missing_counter_faults(setting: &str) {
@@ -144,6 +213,7 @@ fn a_period_of_one_makes_progress_under_the_ceiling(setting: &str) {
 struct Run {
     results: Vec<u64>,
     report: Report,
+    notices: Vec<Notice>,
     metrics: Metrics,
 }
 
@@ -152,6 +222,10 @@ fn run(entry: &u8, setting: &str) -> Run {
 }
 
 fn try_run(entry: &u8, setting: &str) -> Result<Run, vmm::Error> {
+    boot(entry, "amd-zen4", setting)
+}
+
+fn boot(entry: &u8, profile: &str, setting: &str) -> Result<Run, vmm::Error> {
     let mut kernel = tempfile::tempfile().unwrap();
     kernel.write_all(&elf(entry)).unwrap();
     let (mut ours, theirs) = UnixStream::pair().unwrap();
@@ -165,14 +239,14 @@ fn try_run(entry: &u8, setting: &str) -> Result<Run, vmm::Error> {
         cpus: NonZeroU8::MIN,
         memory: 2 << 20,
         serial: vec![theirs.into()],
-        profile: Profile::load("amd-zen4", &settings).unwrap(),
+        profile: Profile::load(profile, &settings).unwrap(),
     })?;
 
     let mut output = Vec::new();
-    ours.set_read_timeout(Some(Duration::from_secs(60)))
+    ours.set_read_timeout(Some(Duration::from_secs(300)))
         .unwrap();
     ours.read_to_end(&mut output).expect("the guest hangs");
-    let report = vmm.pmu().report();
+    let (report, notices) = (vmm.pmu().report(), vmm.pmu().notices());
     let (end, metrics) = vmm.wait()?;
     assert_eq!(end, End::PowerOff, "after {output:x?}");
     let results = output
@@ -183,6 +257,7 @@ fn try_run(entry: &u8, setting: &str) -> Result<Run, vmm::Error> {
     Ok(Run {
         results: results.collect(),
         report,
+        notices,
         metrics: metrics[0],
     })
 }

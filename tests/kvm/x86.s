@@ -189,6 +189,70 @@ guest PERIOD_OF_ONE
     send rbx
     jmp .Loff
 
+# Sends how many counters CPUID announces, and what one counts for 20 million instructions.
+guest KNOWN_LOOP
+    mov eax, 0x80000022
+    xor ecx, ecx
+    cpuid
+    send rbx
+    set EVTSEL0, INSTRUCTIONS
+    mov ecx, 10000000
+.Lknown_loop:
+    dec ecx
+    jnz .Lknown_loop
+    rdpmc
+    call .Lsend_edx_eax
+    jmp .Loff
+
+# Counts cycles and instructions in user mode, kernel mode and both.
+guest SIX_EVENTS
+.irp modes, 1, 2, 3
+    set (EVTSEL0 + 4 * \modes - 4), (0x400076 + (\modes << 16))
+    set (EVTSEL0 + 4 * \modes - 2), (0x4000c0 + (\modes << 16))
+.endr
+    spin 1
+    send_msr (CTR0 + 10)
+    jmp .Loff
+
+# Writes noise to the counters, and reads noise with RDPMC, with the PMI set to interrupt.
+guest HOSTILE
+    set LVTPC, NMI
+    mov r12d, 1
+    mov ebx, 1
+    mov ebp, 3000
+.Lnoise:
+    imul rbx, rbx, 0x5851f42d
+    inc rbx
+    mov rax, rbx
+    sar rax, 52
+    mov rcx, rbx
+    shr rcx, 40
+    and ecx, 15
+    test cl, 1
+    jnz .Lnoise_chosen
+    and eax, 0x7ff
+    shl eax, 12
+    and eax, 0x530000
+    or eax, 0x76
+.Lnoise_chosen:
+    add ecx, EVTSEL0
+    call .Lwrmsr
+    and ecx, 7
+    rdpmc
+    dec ebp
+    jnz .Lnoise
+    send r14
+    send r15
+    jmp .Loff
+
+# Starts a counter with an IDT that points at no memory.
+guest WILD_IDT
+    push -4096
+    push -1
+    lidt [rsp + 6]
+    call .Lstart_still_counter
+    jmp .Loff
+
 # Under the run-time source, instructions stand still at the value written.
 .Lstart_still_counter:
     set CTR0, 0x123456789abc
