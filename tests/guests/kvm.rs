@@ -8,15 +8,24 @@ use serde_json::Value;
 
 use crate::harness::{Boot, Run, VPMU, ensure, full};
 
-/// A kernel, its vCPUs, the profile, the source, the RDPMC strategy, and whether it always runs.
-const CELLS: [(&str, u32, &str, &str, &str, bool); 6] = [
-    ("6.1", 1, "amd-zen2", "runtime", "breakpoint", true),
-    ("6.1", 2, "amd-zen2", "perf", "patch", false),
-    ("6.12", 1, "amd-zen4", "runtime", "patch", false),
-    ("6.12", 2, "host", "auto", "patch", true),
-    ("latest", 1, "host", "perf", "breakpoint", false),
-    ("latest", 2, "host", "runtime", "breakpoint", false),
+/// A kernel, its vCPUs, the profile, the source, the RDPMC strategy and a kernel argument.
+const CELLS: [(&str, u32, &str, &str, &str, &str); 6] = [
+    ("6.1", 1, "amd-zen2", "runtime", "breakpoint", ""),
+    ("6.12", 2, "host", "auto", "patch", ""),
+    ("6.1", 2, "amd-zen2", "perf", "patch", "clearcpuid=smap"),
+    ("6.12", 1, "amd-zen4", "perf", "breakpoint", "pti=on"),
+    ("latest", 1, "host", "perf", "patch", "pti=on"),
+    (
+        "latest",
+        2,
+        "host",
+        "runtime",
+        "breakpoint",
+        "clearcpuid=smap",
+    ),
 ];
+/// How many of them run by default.
+const USUAL_CELLS: usize = 2;
 
 fn nested(pmu: &'static str, source: &str, rdpmc: &str) -> Boot {
     Boot::new("x86_64", pmu).options([
@@ -92,12 +101,12 @@ pub fn trials() -> Vec<Trial> {
         Trial::test("kvm::streams", streams_pass_through_and_there_is_no_pmu),
         Trial::test("kvm::kexec::patch", || counting_survives_kexec("patch")),
     ];
-    for (kernel, cpus, pmu, source, rdpmc, always) in CELLS {
+    let cells = if full() { CELLS.len() } else { USUAL_CELLS };
+    for &(kernel, cpus, pmu, source, rdpmc, argument) in &CELLS[..cells] {
         let boot = nested(pmu, source, rdpmc).kernel(kernel).cpus(cpus);
+        let boot = boot.options(["--append", argument]);
         let name = format!("kvm::{pmu}::linux-{kernel}::{cpus}-vcpu::{source}::{rdpmc}");
-        if always || full() {
-            trials.push(Trial::test(name, move || amd_core(&boot, source)));
-        }
+        trials.push(Trial::test(name, move || amd_core(&boot, source)));
     }
     if full() {
         trials.extend([

@@ -15,6 +15,11 @@ fn main() {
     // A guest has up to two vCPUs, which are meant to run at the same time.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     arguments.test_threads.get_or_insert(cores.div_ceil(2));
-    let trials = [arm64::trials(), cache::trials(), kvm::trials(), x86::trials()];
+    let trials = [
+        arm64::trials(),
+        cache::trials(),
+        kvm::trials(),
+        x86::trials(),
+    ];
     libtest_mimic::run(&arguments, trials.into_iter().flatten().collect()).exit();
 }
