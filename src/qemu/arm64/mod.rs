@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 use super::block::Instruction;
 use super::cpu::Cpu;
 use super::target::{Context, Discontinuity, Flow, PAGE_OFFSET, Target};
-use super::{plugin, vcpu};
+use super::vcpu;
 use crate::device::arm64::{Config, Direction, Level, Move, Pmu, SystemRegister};
 use crate::device::{Demand, Event, Exception, Modes, Outcome, Tally};
 use board::{Board, Line};
@@ -155,7 +155,7 @@ impl Target for Arm64 {
             if Move::decode(word).is_some_and(|access| self.is_hooked(access)) {
                 instruction.hook = Some(u64::from(word) | alone);
             } else if decode::is_eret(word) {
-                plugin().translator.add_landing(start);
+                (instruction.hook, instruction.hook_while_waiting) = (Some(word.into()), true);
             }
         }
         if self.registers.is_fresh(cpu, self.translating) {
@@ -168,6 +168,11 @@ impl Target for Arm64 {
     }
 
     fn hook(&mut self, context: &mut Context, offset: u64, token: u64) -> Flow {
+        let word = (token & 0xffff_ffff) as u32;
+        if let Some(line) = self.line.filter(|_| decode::is_eret(word)) {
+            // A handler that leaves the line asserted returns into another interrupt.
+            line.set_pending(context.cpu);
+        }
         // Inside a block the PC lags, but stays in the page.
         let pc: u64 = context.cpu.get(self.registers.pc) & !PAGE_OFFSET | offset;
         let pstate: u64 = context.cpu.get(self.registers.pstate);
@@ -176,7 +181,7 @@ impl Target for Arm64 {
             self.reset(context.cpu, pc);
         }
         let runs = token & ALONE == 0 || !self.registers.step_is_pending(context.cpu, pstate);
-        let access: Option<Move> = Move::decode((token & 0xffff_ffff) as u32).filter(|_| runs);
+        let access: Option<Move> = Move::decode(word).filter(|_| runs);
         let done = access.and_then(|access| Some((access, self.access(context, access, level)?)));
         self.update_line(context.cpu);
         let Some((access, value)) = done else {
@@ -196,16 +201,12 @@ impl Target for Arm64 {
         Flow::Continue
     }
 
+    /// This turns on the hook of `ERET`.
     fn awaits_landing(&self) -> bool {
         self.asserted
     }
 
-    /// Every block with an `ERET` is a landing, so a handler that leaves the line asserted returns
-    /// into another interrupt.
-    fn landing(&mut self, context: &mut Context, _: u64) -> Flow {
-        if let Some(line) = self.line {
-            line.set_pending(context.cpu);
-        }
+    fn landing(&mut self, _: &mut Context, _: u64) -> Flow {
         Flow::Continue
     }
 
