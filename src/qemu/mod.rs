@@ -109,6 +109,7 @@ impl Plugin {
             Arch::S390x => Ok(Box::new(s390::S390::new(
                 &self.profile.s390,
                 &self.tally,
+                index,
                 cpu,
             )?)),
         }

@@ -146,21 +146,17 @@ impl Pmu {
         });
     }
 
-    /// An initial CPU reset, which disables both facilities and withdraws the alert.
+    /// An initial CPU reset, which disables both facilities and withdraws the alert. It takes no
+    /// overdue sample, since the storage may be another program's by now.
     pub fn reset(&mut self, cpu: &mut dyn Processor, source: &mut dyn Source) {
-        let mut port = Port {
-            cpu,
-            source,
-            seams: &mut self.seams,
-            tally: &self.tally,
-            alerts: &mut self.alerts,
-        };
-        if let Some(sampler) = &mut self.sampler {
-            sampler.reset(&mut port);
-        }
-        if let Some(counters) = &mut self.counters {
-            counters.reset(&mut port);
-        }
+        self.connect(cpu, source, |sampler, counters, port| {
+            if let Some(sampler) = sampler {
+                sampler.reset(port);
+            }
+            if let Some(counters) = counters {
+                counters.reset(port);
+            }
+        });
         (self.alerts, self.pending) = (Alerts::empty(), false);
     }
 
@@ -195,24 +191,35 @@ impl Pmu {
         source: &mut dyn Source,
         work: impl FnOnce(Option<&mut Sampler>, Option<&mut Counters>, &mut Port) -> T,
     ) -> T {
-        let mut alerts = Alerts::empty();
-        let mut port = Port {
-            cpu,
-            source,
-            seams: &mut self.seams,
-            tally: &self.tally,
-            alerts: &mut alerts,
-        };
-        if let Some(sampler) = &mut self.sampler {
-            sampler.poll(&mut port);
-        }
-        let result: T = work(self.sampler.as_mut(), self.counters.as_mut(), &mut port);
+        let (result, alerts) = self.connect(cpu, source, |mut sampler, counters, port| {
+            if let Some(sampler) = &mut sampler {
+                sampler.poll(port);
+            }
+            (work(sampler, counters, port), port.alerts)
+        });
         self.alerts |= alerts;
         if !self.pending && self.seams.interrupt(!alerts.is_empty()) {
             self.pending = true;
             self.tally.interrupt_raised();
         }
         result
+    }
+
+    /// Gives `work` the facilities, and their way to the guest.
+    fn connect<T>(
+        &mut self,
+        cpu: &mut dyn Processor,
+        source: &mut dyn Source,
+        work: impl FnOnce(Option<&mut Sampler>, Option<&mut Counters>, &mut Port) -> T,
+    ) -> T {
+        let mut port = Port {
+            cpu,
+            source,
+            seams: &mut self.seams,
+            tally: &self.tally,
+            alerts: Alerts::empty(),
+        };
+        work(self.sampler.as_mut(), self.counters.as_mut(), &mut port)
     }
 }
 

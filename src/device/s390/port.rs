@@ -13,7 +13,7 @@ pub(super) struct Port<'a> {
     pub seams: &'a mut Seams,
     pub tally: &'a Tally,
     /// The events that the call gave rise to.
-    pub alerts: &'a mut Alerts,
+    pub alerts: Alerts,
 }
 
 impl Port<'_> {

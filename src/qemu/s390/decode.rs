@@ -6,8 +6,6 @@ use crate::device::Event;
 use crate::device::s390::PswMask;
 use crate::qemu::block::Instruction;
 
-/// SIGNAL PROCESSOR's order to set the architecture.
-const SET_ARCHITECTURE: u16 = 0x12;
 const PRIMARY_SPACE: u8 = 0;
 const HOME_SPACE: u8 = 3;
 
@@ -35,8 +33,9 @@ pub enum Kind {
     Lpswe,
     /// It ends its block, and may enable the CPU for an alert.
     Unmask,
-    /// What a program does first after an initial program load.
-    SetArchitecture,
+    Sigp,
+    /// DIAGNOSE 0x308, which loads a new program.
+    DiagnoseIpl,
     Other,
 }
 
@@ -111,7 +110,8 @@ impl Hook {
             0xb2b2 => Kind::Lpswe,
             // SSM, STOSM, LCTL and LCTLG.
             0x8000 | 0xad00 | 0xb700 | 0xeb2f => Kind::Unmask,
-            0xae00 if self.field(16, 16) == SET_ARCHITECTURE => Kind::SetArchitecture,
+            0xae00 => Kind::Sigp,
+            0x8300 if self.field(16, 16) == 0x308 => Kind::DiagnoseIpl,
             _ => Kind::Other,
         }
     }
@@ -143,7 +143,7 @@ pub fn decode(instructions: &mut [Instruction], mask: PswMask) {
         let (always, while_waiting) = match kind {
             Kind::Measurement(_) => (true, false),
             Kind::Stfle => (reachable, false),
-            Kind::Lpp | Kind::SetArchitecture => (supervisor, false),
+            Kind::Lpp | Kind::Sigp | Kind::DiagnoseIpl => (supervisor, false),
             Kind::StoreClock => (false, supervisor && reachable),
             Kind::Lpsw | Kind::Lpswe | Kind::Unmask => (false, supervisor),
             Kind::Other => (false, false),

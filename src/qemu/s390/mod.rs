@@ -5,6 +5,7 @@
 
 mod decode;
 mod machine;
+mod reset;
 mod trap;
 
 use std::sync::Arc;
@@ -21,8 +22,6 @@ use decode::{Hook, Kind};
 use machine::{Clock, Registers, Shadow, View, lowcore};
 use trap::Trap;
 
-/// Control register 0 after an initial CPU reset.
-const INITIAL_CR0: u64 = 0xe0;
 /// The interruption codes of the segment, page, ASCE-type and region translation exceptions.
 const TRANSLATION_EXCEPTIONS: [u16; 6] = [0x10, 0x11, 0x38, 0x39, 0x3a, 0x3b];
 
@@ -36,6 +35,7 @@ enum Store {
 pub struct S390 {
     // Configuration.
     config: &'static Config,
+    index: usize,
     registers: Registers,
 
     // The guest's state.
@@ -54,9 +54,15 @@ pub struct S390 {
 }
 
 impl S390 {
-    pub fn new(config: &'static Config, tally: &Arc<Tally>, cpu: &Cpu) -> Result<Self, String> {
+    pub fn new(
+        config: &'static Config,
+        tally: &Arc<Tally>,
+        index: usize,
+        cpu: &Cpu,
+    ) -> Result<Self, String> {
         Ok(Self {
             config,
+            index,
             registers: Registers::find(cpu)?,
             pmu: Pmu::new(config, Arc::clone(tally)),
             shadow: Shadow {
@@ -88,9 +94,11 @@ impl S390 {
         work(&mut self.pmu, &mut view, &mut context.books)
     }
 
-    fn reset(&mut self, context: &mut Context) {
-        self.with_pmu(context, Psw::default(), Pmu::reset);
-        (self.trap, self.shadow.program_parameter) = (None, 0);
+    fn follow_reset(&mut self, context: &mut Context) {
+        if reset::take(self.index) {
+            self.with_pmu(context, Psw::default(), Pmu::reset);
+            (self.trap, self.shadow.program_parameter) = (None, 0);
+        }
     }
 
     fn finish_store(&mut self, cpu: &mut Cpu) {
@@ -204,6 +212,7 @@ impl Target for S390 {
     }
 
     fn hook(&mut self, context: &mut Context, _: u64, token: u64) -> Flow {
+        self.follow_reset(context);
         self.finish_store(context.cpu);
         let (hook, cpu, registers) = (Hook::from_bits(token), &mut *context.cpu, &self.registers);
         match hook.kind() {
@@ -230,7 +239,11 @@ impl Target for S390 {
                 self.wants_block = true;
                 return self.deliver_into_wait(cpu, hook);
             }
-            Kind::SetArchitecture => self.reset(context),
+            Kind::Sigp => {
+                let order: u64 = registers.operand(cpu, hook);
+                reset::signal_processor(order, registers.get(cpu, hook.nibble(12)));
+            }
+            Kind::DiagnoseIpl => reset::diagnose_ipl(registers.get(cpu, hook.nibble(12))),
             _ => {}
         }
         self.wants_block |= self.store.is_some() && hook.ends_block();
@@ -239,6 +252,7 @@ impl Target for S390 {
 
     fn deadline(&mut self, context: &mut Context, address: u64) -> Flow {
         self.wants_block = false;
+        self.follow_reset(context);
         self.finish_store(context.cpu);
         let mask = self.registers.mask(context.cpu);
         self.with_pmu(context, Psw { mask, address }, Pmu::poll);
@@ -261,19 +275,17 @@ impl Target for S390 {
     fn discontinuity(&mut self, context: &mut Context, kind: Discontinuity, from: u64) {
         self.store = None;
         self.wants_block |= self.pmu.alert_pending();
-        let mut faulted = false;
-        match (kind, &mut self.trap) {
-            // A CPU that was reset starts again with a restart interruption.
-            (Discontinuity::Interrupt, _) => {
-                if from == 0 && context.cpu.get(self.registers.cr0) == INITIAL_CR0 {
-                    self.reset(context);
-                }
-            }
-            (_, Some(Trap { handler, .. })) if handler.is_none() => {
+        let faulted: bool = match &mut self.trap {
+            _ if kind == Discontinuity::Interrupt => false,
+            Some(Trap { handler, .. }) if handler.is_none() => {
                 *handler = Some(context.cpu.get(self.registers.pswa));
+                false
             }
-            _ => faulted = context.block.is_some() && self.faulted(context.cpu, from),
-        }
+            _ => {
+                self.trap = None;
+                context.block.is_some() && self.faulted(context.cpu, from)
+            }
+        };
         context.interrupted(from, faulted);
     }
 
