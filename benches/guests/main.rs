@@ -67,6 +67,15 @@ const SECTIONS: &[Section] = &[
         .map(drop)
     }),
     ("arm-pmuv3", arm64::pmuv3),
+    ("s390-z15", || {
+        overhead(
+            "s390x",
+            "s390-z15",
+            "instructions,cycles",
+            "-e rB0000 -c 50000",
+        )
+        .map(drop)
+    }),
 ];
 
 fn main() -> Result<(), Failed> {

@@ -6,6 +6,7 @@ mod cache;
 mod cachegrind;
 mod harness;
 mod kvm;
+mod s390;
 mod x86;
 
 use libtest_mimic::Arguments;
@@ -19,6 +20,7 @@ fn main() {
         arm64::trials(),
         cache::trials(),
         kvm::trials(),
+        s390::trials(),
         x86::trials(),
     ];
     libtest_mimic::run(&arguments, trials.into_iter().flatten().collect()).exit();

@@ -167,16 +167,14 @@ fn slices_shorter_than_the_interval_add_up_to_samples() {
 
 #[test]
 fn alert_outlasts_a_stop_but_not_disabling_or_a_reset() {
-    let endings: [(fn(&mut Rig), bool); 3] = [
-        (|rig| _ = rig.lsctl(ENABLED), true),
-        (|rig| _ = rig.lsctl(0), false),
-        (|rig| rig.pmu.reset(&mut rig.cpu, &mut rig.work), false),
-    ];
-    for (end, outlasts) in endings {
+    for (controls, outlasts) in [(Some(ENABLED), true), (Some(0), false), (None, false)] {
         let mut rig = Rig::with_ring();
         rig.lsctl(ACTIVE);
         rig.take(PER_BLOCK);
-        end(&mut rig);
+        match controls {
+            Some(controls) => _ = rig.lsctl(controls),
+            None => rig.pmu.reset(&mut rig.cpu, &mut rig.work),
+        }
         assert_eq!(
             (rig.pmu.alert_pending(), rig.pmu.demands().count()),
             (outlasts, 0)

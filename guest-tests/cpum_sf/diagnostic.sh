@@ -1,0 +1,17 @@
+#!/bin/sh
+# Diagnostic sampling, whose ring is perf's AUX buffer.
+
+. /guest-tests/cpum_sf/lib.sh
+
+check_split diagnostic 2 rBD000 -c 50021 workload split 40000000
+perf report -i perf.data -D 2>/dev/null | grep -E ' (Basic|Diag|Trailer) ' >entries.txt
+blocks=$(grep -c 'Trailer F.T bsdes:32 dsdes:112' entries.txt)
+verdict full-blocks "$blocks" test "$blocks" -ge 100
+same basic-entries "$(grep -c 'Basic .*Def:0001' entries.txt)" $((28 * blocks))
+same diagnostic-entries "$(grep -c 'Diag .*Def:8001' entries.txt)" $((28 * blocks))
+
+# With perf stopped, nothing empties the buffer.
+# shellcheck disable=SC2016 # for the inner shell
+record full rBD000 -C 0 -m ,64 -c 10007 taskset 1 sh -c 'kill -STOP $PPID; workload loop 30000000; kill -CONT $PPID'
+logged page-count 'The AUX buffer with 64 pages for the diagnostic-sampling mode is full'
+finish_sampling
