@@ -362,13 +362,15 @@ impl AmdUncore {
             vcpus.clone().map(total).sum::<u64>()
         });
         let first = totals.next().unwrap_or(0);
-        totals.fold(first, u64::saturating_sub)
+        // The totals have arbitrary origins, so either may be the larger.
+        totals.fold(first, u64::wrapping_sub)
     }
 
     fn advance(&self, unit: Unit, pair: &mut Pair, wiring: &Wiring) -> u64 {
         // A difference of two totals that other threads are adding to can dip.
-        let events = self.total(unit, pair, wiring).saturating_sub(pair.mark);
-        pair.mark += events;
+        let events = self.total(unit, pair, wiring).wrapping_sub(pair.mark);
+        let events = events.cast_signed().max(0).cast_unsigned();
+        pair.mark = pair.mark.wrapping_add(events);
         let count = (pair.value & MAX_COUNT).saturating_add(events);
         pair.value = match unit {
             Unit::Umc if count > MAX_COUNT => UMC_OVERFLOW | MAX_COUNT,

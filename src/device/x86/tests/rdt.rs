@@ -31,7 +31,7 @@ fn cpuid_states_the_sizes_and_amd_has_no_allocation() {
     let (intel, amd) = (Rig::new("intel-arch", &[]), Rig::zen4());
     assert_eq!([intel.cpuid(7).ebx, amd.cpuid(7).ebx], [0x9000, 0x1000]);
     assert_eq!([intel.cpuid(0).eax, amd.cpuid(0).eax], [0x10, 0xf]);
-    assert_eq!(registers(&intel, 0xf), [0, 256, 63, 7]);
+    assert_eq!(registers(&intel, 0xf), [0, 1024, 63, 7]);
     assert_eq!(registers(&amd, 0xf), [20, 64, 255, 7]);
     assert_eq!(registers(&intel, 0x10), [11, 0, 0, 15]);
 }
@@ -52,7 +52,7 @@ fn occupancy_outlives_the_association_and_falls_by_eviction() {
 #[test]
 fn counts_are_in_the_profile_s_unit() {
     let mut rig = Rig::new("intel-arch", &[]);
-    rig.stream(0, 1000);
+    rig.stream(0, 4000);
     assert_eq!(
         [OCCUPANCY, TOTAL].map(|event| query(&mut rig, 0, event)),
         [250; 2]
