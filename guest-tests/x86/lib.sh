@@ -15,6 +15,11 @@ check_msr_keeps() {
 	workload wrmsr "$2" "$original" >/dev/null
 }
 
+# check_msr_refuses NAME MSR WRITTEN
+check_msr_refuses() {
+	same "$1" "$(workload wrmsr "$2" "$3")" GP
+}
+
 # check_msr_absent NAME MSR
 check_msr_absent() {
 	same "$1" "$(workload rdmsr "$2") $(workload wrmsr "$2" 0)" 'GP GP'

@@ -61,6 +61,30 @@ pub fn trials() -> Vec<Trial> {
         )
         .with_ignored_flag(!x86),
         sweeps(
+            "x86_64",
+            "amd-zen4",
+            &[
+                "L1-dcache-loads:16:0:100",
+                "L1-dcache-load-misses:256:0:100",
+                "cache-references:256:0:100",
+                "cache-misses:256:0:0",
+                "cache-misses:4096:0:100",
+            ],
+        ),
+        sweeps(
+            "x86_64",
+            "intel-arch",
+            &[
+                "L1-dcache-loads:16:0:100",
+                "L1-dcache-load-misses:64:0:100",
+                "cache-references:2048:0:100",
+                "LLC-loads:2048:0:100",
+                "LLC-load-misses:2048:0:0",
+                "LLC-load-misses:32768:0:100",
+                "cache-misses:32768:0:100",
+            ],
+        ),
+        sweeps(
             "aarch64",
             "arm-pmuv3",
             &[

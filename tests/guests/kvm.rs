@@ -27,7 +27,8 @@ const CELLS: [(&str, u32, &str, &str, &str, &str); 6] = [
 /// How many of them run by default.
 const USUAL_CELLS: usize = 2;
 
-fn nested(pmu: &'static str, source: &str, rdpmc: &str) -> Boot {
+/// A boot in the nested rig, with that source and `RDPMC` strategy.
+pub fn nested(pmu: &'static str, source: &str, rdpmc: &str) -> Boot {
     Boot::new("x86_64", pmu).options([
         "--accel=nested-kvm".to_owned(),
         format!("--set=kvm.source={source}"),

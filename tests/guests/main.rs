@@ -5,8 +5,11 @@ mod arm64;
 mod cache;
 mod cachegrind;
 mod harness;
+mod intel;
 mod kvm;
+mod resctrl;
 mod s390;
+mod uncore;
 mod x86;
 
 use libtest_mimic::Arguments;
@@ -19,8 +22,11 @@ fn main() {
     let trials = [
         arm64::trials(),
         cache::trials(),
+        intel::trials(),
         kvm::trials(),
+        resctrl::trials(),
         s390::trials(),
+        uncore::trials(),
         x86::trials(),
     ];
     libtest_mimic::run(&arguments, trials.into_iter().flatten().collect()).exit();

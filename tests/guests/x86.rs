@@ -2,11 +2,17 @@
 
 use libtest_mimic::{Failed, Trial};
 
-use crate::harness::{Boot, KERNELS, ensure, matrix, sampling_fails_without_a_pmu};
+use crate::harness::{Boot, KERNELS, Run, ensure, matrix, sampling_fails_without_a_pmu};
 
 fn amd_core(boot: Boot) -> Result<(), Failed> {
     let version = if boot.pmu == "amd-zen4" { "2" } else { "0" };
     let run = boot.run("amd_core/exact.sh", &[version])?;
+    expect_exact_core(&run)?;
+    run.expect_provenance("branch-misses", "unavailable")
+}
+
+/// The report agrees with a guest that ran `check_exact_core`.
+pub fn expect_exact_core(run: &Run) -> Result<(), Failed> {
     run.expect_interrupt_per_sample()?;
     let (taken, delivered) = (
         run.fact("interrupts"),
@@ -18,8 +24,7 @@ fn amd_core(boot: Boot) -> Result<(), Failed> {
     );
     run.expect_provenance("instructions", "exact")?;
     run.expect_provenance("branches", "exact")?;
-    run.expect_provenance("cycles", "modelled")?;
-    run.expect_provenance("branch-misses", "unavailable")
+    run.expect_provenance("cycles", "modelled")
 }
 
 pub fn trials() -> Vec<Trial> {

@@ -1,0 +1,29 @@
+#!/bin/sh
+# Intel's pqos monitors and allocates, through the MSRs and through resctrl.
+
+. /guest-tests/resctrl/lib.sh
+
+# check_pqos INTERFACE MASK WAYS: a core whose class has that mask fills that many ways of 1 MiB.
+check_pqos() {
+	succeeds "$1-allocates" pqos "--iface=$1" -e "llc:1=$2" -a "core:1=$LAST_CPU"
+	same "$1-shows-the-mask" "$(pqos "--iface=$1" -s | grep -c "L3CA COS1 => MASK $2\$")" 1
+	taskset -c "$LAST_CPU" workload sweep 24576 1000000 &
+	succeeds "$1-monitors" pqos "--iface=$1" -m "llc:$LAST_CPU;mbl:$LAST_CPU" -t 3 -u csv -o pqos.csv
+	kill $!
+	wait
+	near "$1-occupancy" "$(column 'LLC[KB]')" $(($3 * 1024)) 10%
+	bandwidth=$(column 'MBL[MB/s]')
+	verdict "$1-bandwidth" "$bandwidth MB/s" test "${bandwidth%.*}" -gt 0
+	succeeds "$1-resets" pqos "--iface=$1" -R
+}
+
+# column NAME: its last value in pqos.csv.
+column() {
+	awk -F, -v name="$1" 'NR == 1 { for (i = 1; i <= NF; i++) if ($i == name) at = i } END { print $at }' pqos.csv
+}
+
+mkdir -p /var/lock
+allow_msr_access
+check_pqos msr 0xf 4
+check_pqos os 0xfc0 6
+finish
