@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use libc::c_int;
+use strum::VariantArray;
 
 use super::error::{During, Error};
 use super::gate::Gate;
 use super::{GuestRam, kick};
-use crate::device::{Event, Provenance, Report, Tally};
+use crate::device::{Event, Provenance, Report, SharedEvent, Tally};
 use crate::profile::{KvmSettings, SourceChoice};
 use crate::source::perf::{self, HostPmu};
 use crate::source::runtime;
@@ -104,8 +105,11 @@ impl Machine {
     /// The devices' account, in which an event that the host failed to count is not `measured`.
     pub fn report(&self) -> Report {
         let mut report = self.tally.report();
+        let mut starved: Vec<String> = self.starved().map(|event| event.to_string()).collect();
+        let derived = |shared: &&SharedEvent| self.starved().any(|e| shared.basis().contains(&e));
+        starved.extend((SharedEvent::VARIANTS.iter().filter(derived)).map(SharedEvent::to_string));
         for used in &mut report.events {
-            if self.starved().any(|event| event.to_string() == used.name) {
+            if starved.contains(&used.name) {
                 used.provenance = Provenance::Unavailable;
             }
         }
