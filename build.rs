@@ -5,10 +5,11 @@ use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 
-const PLUGIN_INPUTS: [&str; 6] = [
+const PLUGIN_INPUTS: [&str; 7] = [
     "Cargo.toml",
     "src/lib.rs",
     "src/device",
+    "src/fault",
     "src/profile",
     "src/qemu",
     "src/source",

@@ -52,7 +52,8 @@ fact() {
 }
 
 finish() {
-	same clean-log "$(dmesg | grep -E -m 3 'cut here|BUG:|Oops|unchecked MSR|unknown reason|Dazed|LOCKUP|Firmware Bug.*PMU')" ''
+	# An injected fault may excuse some lines.
+	same clean-log "$(dmesg | grep -v -E "${FAULT_MAY_LOG:-^$}" | grep -E -m 3 'WARNING:.* at |BUG:|Oops|unchecked MSR|unknown reason|Dazed|LOCKUP|Firmware Bug.*PMU')" ''
 	echo finished
 	exit $((failures > 0))
 }

@@ -7,6 +7,8 @@
 #[cfg(feature = "cli")]
 pub mod cli;
 pub mod device;
+#[cfg(feature = "faults")]
+pub mod fault;
 #[cfg(feature = "kvm")]
 pub mod kvm;
 pub mod profile;

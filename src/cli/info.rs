@@ -17,6 +17,7 @@ use super::image::qemu::Qemu;
 use super::image::{Images, initramfs, kernel};
 use super::options::{Accel, PmuOptions, RunOptions};
 use super::{debian, quote};
+use crate::fault::{FAULTS, Fault};
 use crate::profile::{self, Arch, Profile};
 use crate::source;
 
@@ -82,6 +83,8 @@ enum Topic {
     Profiles,
     /// The events of --pmu, and where their counts come from under TCG.
     Events,
+    /// The faults, or those that fit --pmu. The JSON says what a correct driver does under each.
+    Faults,
 }
 
 impl List {
@@ -114,6 +117,7 @@ impl List {
                 }
                 ["name", "code", "provenance"]
             }
+            Topic::Faults => return self.faults(),
         };
         if self.json {
             let objects: Vec<Value> = rows
@@ -123,6 +127,32 @@ impl List {
             return Ok(serde_json::to_string_pretty(&objects)?);
         }
         Ok(table([keys.map(str::to_uppercase)].into_iter().chain(rows)))
+    }
+
+    fn faults(&self) -> Result<String> {
+        let mut faults: Vec<&Fault> = FAULTS.iter().collect();
+        if self.hardware.pmu.is_some() {
+            let profile = self.hardware.target(Accel::Auto)?.profile;
+            faults.retain(|fault| fault.fits(&profile));
+        }
+        let builtin = profile::builtin_names().map(|name| Ok((name, Profile::load(name, &[])?)));
+        let builtin: Vec<_> = builtin.collect::<Result<_>>()?;
+        let (mut objects, mut rows) = (Vec::new(), Vec::new());
+        for fault in faults {
+            let fitting = builtin.iter().filter(|(_, profile)| fault.fits(profile));
+            let mut object = serde_json::to_value(fault)?;
+            object["profiles"] = fitting.map(|(name, _)| *name).collect();
+            objects.push(object);
+            let value = fault.value.as_ref();
+            let default = value.map(|value| format!("{}={}", value.name, value.default));
+            let default = default.unwrap_or_default();
+            rows.push([fault.name.to_owned(), default, fault.summary.to_owned()]);
+        }
+        if self.json {
+            return Ok(serde_json::to_string_pretty(&objects)?);
+        }
+        let heading = ["NAME", "DEFAULT", "DESCRIPTION"].map(String::from);
+        Ok(table([heading].into_iter().chain(rows)))
     }
 }
 

@@ -10,6 +10,7 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 
 use super::host_arch;
+use crate::fault::Plan;
 use crate::profile::{Arch, Kind, Profile};
 
 /// The most vCPUs that every machine type takes.
@@ -41,6 +42,12 @@ pub struct PmuOptions {
     /// The guest's architecture [default: the profile's, or else the host's].
     #[arg(long, value_name = "x86_64|aarch64|s390x", value_parser = arch)]
     pub arch: Option<Arch>,
+    /// Inject a fault (see `vpmu list faults`; repeatable).
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    pub fault: Vec<String>,
+    /// The seed of all that is left to chance.
+    #[arg(long, value_name = "N", default_value_t)]
+    pub seed: u64,
 }
 
 /// A profile, with what follows from it.
@@ -51,6 +58,8 @@ pub struct Target {
     pub arch: Arch,
     /// The back end. Never [`Accel::Auto`].
     pub accel: Accel,
+    /// The faults to inject, and the seed.
+    pub faults: Plan,
 }
 
 impl PmuOptions {
@@ -80,7 +89,12 @@ impl PmuOptions {
             !is_host || accel != Accel::Tcg,
             "the profile `host` needs KVM; under TCG, name a CPU's profile"
         );
+        ensure!(
+            self.fault.is_empty() || accel == Accel::Tcg,
+            "--fault needs --accel tcg and a CPU's profile"
+        );
         Ok(Target {
+            faults: Plan::new(&self.fault, self.seed, &profile)?,
             arch: profile.arch.unwrap_or(arch),
             profile,
             accel,

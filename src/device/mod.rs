@@ -23,6 +23,6 @@ pub use access::{Access, Exception, Outcome, Register};
 pub use cache::{CacheGeometry, CacheLevel, CacheSource, MAX_CLASSES, MAX_RMIDS};
 pub use counter::{Counter, Demand, Tap};
 pub use event::{Event, EventMap, Modes, Provenance, Selection, SharedEvent, Source};
-pub use perturbation::Perturbation;
+pub use perturbation::{Authorization, Perturbation};
 pub use report::{EventUse, Interrupts, Report, Sampling, Tally};
 pub use seam::{Observer, Seams};

@@ -1,5 +1,6 @@
 //! The device's own account of a run: which events the guest used, and its interrupts.
 
+use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -21,6 +22,9 @@ pub struct Report {
     /// What the s390 sampling facility did, if the guest used it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sampling: Option<Sampling>,
+    /// How often each injected fault struck, by its name. The back end fills it in.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub faults: BTreeMap<String, u64>,
 }
 
 /// An event that the guest used.
@@ -156,6 +160,7 @@ impl Tally {
                 delivered: self.delivered.load(Relaxed),
             },
             sampling: (sampling != Sampling::default()).then_some(sampling),
+            faults: BTreeMap::new(),
         }
     }
 }

@@ -22,6 +22,7 @@ use std::sync::{Arc, OnceLock};
 
 use crate::device::x86::Package;
 use crate::device::{Provenance, Tally};
+use crate::fault::{Injector, Plan};
 use crate::profile::{Arch, Kind, Profile};
 use cpu::Cpu;
 use memory::Caches;
@@ -37,6 +38,7 @@ struct Plugin {
     profile: Profile,
     report: Option<PathBuf>,
     tally: Arc<Tally>,
+    faults: Injector,
     caches: Caches,
     package: Arc<Package>,
     switch: Switch,
@@ -55,12 +57,17 @@ fn plugin() -> &'static Plugin {
 impl Plugin {
     fn new(id: sys::Id, target: &str, vcpus: usize, arguments: &[&[u8]]) -> Result<Self, String> {
         let (mut profile, mut report) = (None, None);
+        let (mut faults, mut seed) = (Vec::new(), 0);
         for argument in arguments {
             let value = |key: &[u8]| argument.strip_prefix(key).map(OsStr::from_bytes);
             if let Some(name) = value(b"profile=") {
                 profile = Some(Profile::load(name, &[]).map_err(|error| error.to_string())?);
             } else if let Some(path) = value(b"report=") {
                 report = Some(PathBuf::from(path));
+            } else if let Some(fault) = value(b"fault=") {
+                faults.push(fault.to_string_lossy().into_owned());
+            } else if let Some(number) = value(b"seed=") {
+                seed = (number.to_string_lossy().parse()).map_err(|_| "seed= takes a number")?;
             } else {
                 return Err(format!(
                     "unknown plugin argument {:?}",
@@ -75,11 +82,13 @@ impl Plugin {
             .ok()
             .filter(|arch| profile.kind == Kind::Described && profile.arch == Some(*arch))
             .ok_or_else(|| format!("the profile describes no PMU for {target}"))?;
+        let plan = Plan::new(&faults, seed, &profile).map_err(|error| error.to_string())?;
         let (caches, tally) = (Caches::new(&profile.cache, vcpus), Arc::default());
         Ok(Self {
             id,
             arch,
             package: x86::package(&mut profile, vcpus, &caches, &tally),
+            faults: Injector::new(plan, &profile),
             caches,
             profile,
             report,
@@ -132,7 +141,8 @@ extern "C" fn on_reset(_: sys::Data) {
 }
 
 extern "C" fn on_exit(_: sys::Data) {
-    let report = plugin().tally.report();
+    let mut report = plugin().tally.report();
+    report.faults = plugin().faults.strikes();
     if let Some(path) = &plugin().report {
         let json: Vec<u8> = serde_json::to_vec(&report).expect("a report is plain data");
         if let Err(error) = std::fs::write(path, json) {

@@ -4,6 +4,7 @@
 mod arm64;
 mod cache;
 mod cachegrind;
+mod faults;
 mod harness;
 mod intel;
 mod kvm;
@@ -22,6 +23,7 @@ fn main() {
     let trials = [
         arm64::trials(),
         cache::trials(),
+        faults::trials(),
         intel::trials(),
         kvm::trials(),
         resctrl::trials(),

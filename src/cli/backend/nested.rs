@@ -68,6 +68,7 @@ impl Nested {
             tcg: Tcg::new(arch, options, images)?,
             kernel: images.kernel(arch, None)?,
             target: Target {
+                faults: Default::default(),
                 profile: Profile::load(if counts { pmu } else { "none" }, &[])?,
                 arch,
                 accel: Accel::Tcg,

@@ -91,6 +91,12 @@ pub fn pmu_arguments(target: &Target, report: Option<&Path>) -> Result<Vec<OsStr
         if let Some(report) = report {
             plugin.push(option(",report=", report));
         }
+        for setting in &target.faults.settings {
+            plugin.push(format!(",fault={setting}"));
+        }
+        if !target.faults.settings.is_empty() {
+            plugin.push(format!(",seed={}", target.faults.seed));
+        }
         arguments.extend(["-plugin".into(), plugin]);
     }
     Ok(arguments)

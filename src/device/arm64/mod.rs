@@ -14,7 +14,8 @@ pub use apple::{AppleConfig, AppleCore};
 pub use cpu::{Direction, Level, Move, SystemRegister};
 pub use pmuv3::{Pmuv3Config, Version};
 
-use super::{Demand, EventMap, Outcome, Register, Seams, Source, Tally};
+use super::perturbation::Unstarted;
+use super::{Demand, EventMap, Outcome, Perturbation, Register, Seams, Source, Tally};
 use apple::Apple;
 use pmuv3::Pmuv3;
 
@@ -173,6 +174,18 @@ impl Pmu {
         }
     }
 
+    /// Attaches `perturbation`, if there is one, to a PMU in its reset state.
+    #[must_use]
+    pub fn perturbed(mut self, mut perturbation: Option<Box<dyn Perturbation>>) -> Self {
+        for (register, value) in perturbation.iter_mut().flat_map(|each| each.leftovers()) {
+            if let (Register::System(register), Some(model)) = (register, &mut self.model) {
+                let _ = model.msr(register, value, Level::El1, &mut Unstarted);
+            }
+        }
+        self.seams.perturbation = perturbation;
+        self
+    }
+
     /// `MRS` at `level`.
     pub fn mrs(
         &mut self,
@@ -204,6 +217,7 @@ impl Pmu {
 
     /// Notices overflows. The back end calls it when a deadline has passed; early calls are harmless.
     pub fn poll(&mut self, source: &mut dyn Source) {
+        self.seams.poll(source);
         if let Some(model) = &mut self.model {
             model.poll(source);
         }
@@ -212,7 +226,9 @@ impl Pmu {
     /// What the running counters need. Without any, the back end has nothing to do.
     pub fn demands(&self) -> impl Iterator<Item = Demand> + Clone {
         let model: Option<&dyn Model> = self.model.as_deref();
-        indices(model.map_or(0, Model::running)).filter_map(move |index| model?.demand(index))
+        indices(model.map_or(0, Model::running))
+            .filter_map(move |index| model?.demand(index))
+            .chain(self.seams.demand())
     }
 
     /// The level of the interrupt line. Each time that it rises, the back end passes that on and

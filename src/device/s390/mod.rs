@@ -17,7 +17,7 @@ pub use counters::{CounterSet, CountersConfig};
 pub use cpu::{Alerts, Completion, Instruction, Item, Processor, Psw, PswMask, Space};
 pub use sampling::SamplingConfig;
 
-use super::{Demand, Exception, Outcome, Register, Seams, Source, Tally};
+use super::{Demand, Exception, Outcome, Perturbation, Register, Seams, Source, Tally};
 use counters::Counters;
 use port::Port;
 use sampling::Sampler;
@@ -89,6 +89,13 @@ impl Pmu {
         }
     }
 
+    /// Attaches `perturbation`, if there is one, to a PMU in its reset state.
+    #[must_use]
+    pub fn perturbed(mut self, perturbation: Option<Box<dyn Perturbation>>) -> Self {
+        self.seams.perturbation = perturbation;
+        self
+    }
+
     /// Executes an instruction. One whose facility is not installed is [`Outcome::NotOurs`].
     pub fn execute(
         &mut self,
@@ -123,7 +130,11 @@ impl Pmu {
     /// Takes the samples that are due. The back end calls it when a deadline has passed; early
     /// calls are harmless.
     pub fn poll(&mut self, cpu: &mut dyn Processor, source: &mut dyn Source) {
+        self.seams.poll(source);
         self.call(cpu, source, |_, _, _| {});
+        if let Some(new) = self.seams.authorization() {
+            self.authorize(new.basic, new.diagnostic, &new.sets, cpu, source);
+        }
     }
 
     /// Changes what the guest may use, as an operator does. What loses its authorization is
@@ -164,7 +175,10 @@ impl Pmu {
     pub fn demands(&self) -> impl Iterator<Item = Demand> + Clone {
         let sampler = self.sampler.as_ref().and_then(Sampler::demand);
         let counters = self.counters.iter().flat_map(Counters::demands);
-        sampler.into_iter().chain(counters)
+        sampler
+            .into_iter()
+            .chain(counters)
+            .chain(self.seams.demand())
     }
 
     /// Whether a measurement alert waits for the CPU to be [`Alerts::enabled`] for it.

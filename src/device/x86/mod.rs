@@ -23,7 +23,8 @@ pub use package::Package;
 pub use rdt::RdtConfig;
 pub use topology::Topology;
 
-use super::{Counter, Demand, Exception, Outcome, Register, Seams, Source, Tally};
+use super::perturbation::Unstarted;
+use super::{Counter, Demand, Exception, Outcome, Perturbation, Register, Seams, Source, Tally};
 use amd_core::AmdCore;
 use bank::{Bank, Core};
 use intel_core::IntelCore;
@@ -90,6 +91,18 @@ impl Pmu {
         self
     }
 
+    /// Attaches `perturbation`, if there is one, to a PMU in its reset state.
+    #[must_use]
+    pub fn perturbed(mut self, mut perturbation: Option<Box<dyn Perturbation>>) -> Self {
+        for (register, value) in perturbation.iter_mut().flat_map(|each| each.leftovers()) {
+            if let (Register::Msr(msr), Some(core)) = (register, &mut self.core) {
+                let _ = core.wrmsr(msr, value, &mut Unstarted);
+            }
+        }
+        self.seams.perturbation = perturbation;
+        self
+    }
+
     /// `RDMSR` at CPL 0.
     pub fn rdmsr(&mut self, msr: u32, source: &mut dyn Source) -> Outcome<u64> {
         let outcome = Outcome::of(self.core.as_mut(), |core| core.rdmsr(msr, source))
@@ -124,6 +137,7 @@ impl Pmu {
 
     /// Notices overflows. The back end calls it when a deadline has passed; early calls are harmless.
     pub fn poll(&mut self, source: &mut dyn Source) {
+        self.seams.poll(source);
         if let Some(core) = &mut self.core {
             core.poll(source);
         }
@@ -132,7 +146,9 @@ impl Pmu {
     /// What the running counters need. Without any, the back end has nothing to do.
     pub fn demands(&self) -> impl Iterator<Item = Demand> + Clone {
         let bank = self.core.as_ref().map(|core| core.bank());
-        (bank.into_iter().flat_map(Bank::counters)).filter_map(Counter::demand)
+        (bank.into_iter().flat_map(Bank::counters))
+            .filter_map(Counter::demand)
+            .chain(self.seams.demand())
     }
 
     /// Whether the guest has enabled some counter, even one that cannot count. It may then use

@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 use super::block::Instruction;
 use super::cpu::Cpu;
 use super::target::{Context, Discontinuity, Flow, PAGE_OFFSET, Target};
-use super::vcpu;
+use super::{plugin, vcpu};
 use crate::device::arm64::{Config, Direction, Level, Move, Pmu, SystemRegister};
 use crate::device::{Demand, Event, Exception, Modes, Outcome, Tally};
 use board::{Board, Line};
@@ -68,7 +68,8 @@ impl Arm64 {
 
     /// Follows a reset of the vCPU, which is about to run its first instruction at `pc`.
     fn reset(&mut self, cpu: &mut Cpu, pc: u64) {
-        self.pmu = Pmu::new(self.config, Arc::clone(&self.tally));
+        self.pmu = Pmu::new(self.config, Arc::clone(&self.tally))
+            .perturbed(plugin().faults.perturbation(self.index));
         let Some(compatible) = self.config.compatible() else {
             return;
         };

@@ -15,6 +15,7 @@ use zerocopy::big_endian::{U16, U64};
 
 use super::block::Instruction;
 use super::cpu::{Cpu, Space};
+use super::plugin;
 use super::target::{Context, Discontinuity, Flow, NEXT_BLOCK, PAGE_OFFSET, Target};
 use crate::device::s390::{self, Alerts, Config, Pmu, Processor, Psw};
 use crate::device::{Demand, Modes, Outcome, Source, Tally};
@@ -64,7 +65,7 @@ impl S390 {
             config,
             index,
             registers: Registers::find(cpu)?,
-            pmu: Pmu::new(config, Arc::clone(tally)),
+            pmu: Pmu::new(config, Arc::clone(tally)).perturbed(plugin().faults.perturbation(index)),
             shadow: Shadow {
                 clock: Clock::at(0),
                 program_parameter: 0,

@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use super::block::Instruction;
 use super::cpu::{Cpu, Space};
 use super::memory::Caches;
+use super::plugin;
 use super::target::{Context, Discontinuity, Flow, NEXT_BLOCK, PAGE_OFFSET, Target};
 use crate::device::x86::{Config, Cpuid, Package, Pmu, Topology, rdpmc_allowed};
 use crate::device::{Demand, Modes, Outcome, Tally};
@@ -118,7 +119,9 @@ impl X86 {
             tally: Arc::clone(tally),
             package: Arc::clone(package),
             index,
-            pmu: Pmu::new(config, Arc::clone(tally)).in_package(Arc::clone(package), index),
+            pmu: Pmu::new(config, Arc::clone(tally))
+                .in_package(Arc::clone(package), index)
+                .perturbed(plugin().faults.perturbation(index)),
             apic: Apic::default(),
             vmrun: None,
             resets: 0,
@@ -135,7 +138,8 @@ impl X86 {
         if resets != self.resets {
             (self.resets, self.apic, self.vmrun) = (resets, Apic::default(), None);
             self.pmu = Pmu::new(self.config, Arc::clone(&self.tally))
-                .in_package(Arc::clone(&self.package), self.index);
+                .in_package(Arc::clone(&self.package), self.index)
+                .perturbed(plugin().faults.perturbation(self.index));
         }
     }
 
