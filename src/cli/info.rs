@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use strum::VariantArray;
 
 use super::backend::tcg::{self, Board, Tcg};
-use super::backend::{kernel_command_line, kvm};
+use super::backend::{self, kernel_command_line, kvm};
 use super::cache::Cache;
 use super::image::qemu::Qemu;
 use super::image::{Images, initramfs, kernel};
@@ -40,6 +40,9 @@ impl Fetch {
         let mut images = Images::new(&cache);
         let kernel = images.kernel_for(&target, options.kernel.as_deref())?;
         let userland = images.userland(target.arch, &options.package)?;
+        if target.accel == Accel::NestedKvm {
+            backend::select(&target, options, &mut images)?;
+        }
         let tcg = (target.accel != Accel::Kvm)
             .then(|| Tcg::new(target.arch, options, &mut images))
             .transpose()?;

@@ -102,8 +102,9 @@ impl Meter {
     /// Whether the device must be polled.
     pub fn kicked(&mut self) -> bool {
         let kicked = self.kick.take();
-        if kicked {
-            self.metrics.kicks += 1;
+        self.metrics.kicks += u64::from(kicked);
+        // One that came during an access found the guest in its driver.
+        if kicked && !self.accessed {
             self.pace.kicked(Instant::now());
         }
         kicked

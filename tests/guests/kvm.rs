@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::process::Command;
+use std::time::Instant;
 
 use libtest_mimic::{Failed, Trial};
 use serde_json::Value;
@@ -87,19 +88,30 @@ fn streams_pass_through_and_there_is_no_pmu() -> Result<(), Failed> {
     Ok(())
 }
 
-fn a_panic_exits_123() -> Result<(), Failed> {
-    let run = nested("none", "auto", "patch").options(["--append", "rdinit=/missing"]);
-    let Run { status, stderr, .. } = run.attempt("none", &[])?;
+fn a_panic_stops_the_machine() -> Result<(), Failed> {
+    // A crash exits 123 at the time-out too, so only the clock tells that the machine reset.
+    const TIMEOUT: u64 = 600;
+
+    let boot = nested("none", "auto", "patch");
+    let boot = boot.options([
+        "--append=rdinit=/missing",
+        "--timeout",
+        &TIMEOUT.to_string(),
+    ]);
+    let start = Instant::now();
+    let Run { status, stderr, .. } = boot.attempt("none", &[])?;
     ensure!(
         status == Some(123) && stderr.contains("Kernel panic"),
         "{status:?}\n{stderr}"
     );
+    ensure!(start.elapsed().as_secs() < TIMEOUT, "it ran on");
     Ok(())
 }
 
 pub fn trials() -> Vec<Trial> {
     let mut trials = vec![
         Trial::test("kvm::streams", streams_pass_through_and_there_is_no_pmu),
+        Trial::test("kvm::panic", a_panic_stops_the_machine),
         Trial::test("kvm::kexec::patch", || counting_survives_kexec("patch")),
     ];
     let cells = if full() { CELLS.len() } else { USUAL_CELLS };
@@ -114,7 +126,6 @@ pub fn trials() -> Vec<Trial> {
             Trial::test("kvm::kexec::breakpoint", || {
                 counting_survives_kexec("breakpoint")
             }),
-            Trial::test("kvm::panic", a_panic_exits_123),
             Trial::test("kvm::default_frequency", || {
                 let run = nested("host", "perf", "patch").run("kvm/frequency.sh", &[])?;
                 run.expect_interrupt_per_sample()

@@ -189,11 +189,12 @@ guest PERIOD_OF_ONE
     send rbx
     jmp .Loff
 
-# Sends how many counters CPUID announces, and what one counts for 20 million instructions.
+# Sends how many core counters CPUID announces, and what one counts for 20 million instructions.
 guest KNOWN_LOOP
     mov eax, 0x80000022
     xor ecx, ecx
     cpuid
+    and ebx, 15
     send rbx
     set EVTSEL0, INSTRUCTIONS
     mov ecx, 10000000

@@ -8,7 +8,7 @@ use linux_loader::bootparam::{XLF_KERNEL_64, boot_e820_entry, boot_params};
 use linux_loader::loader::{BzImage, Elf, KernelLoader};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
-use super::{LOW_RAM_LIMIT, acpi};
+use super::{LOW_RAM_LIMIT, RESET_PORT, acpi};
 use crate::vmm::{Boot, Context, Error, Memory};
 
 const GDT: u64 = 0x500;
@@ -19,6 +19,7 @@ const PDPT: u64 = 0xa000;
 const PAGE_DIRECTORIES: u64 = 0xb000;
 const COMMAND_LINE: u64 = 0x2_0000;
 const BIOS_AREA: u64 = 0x9_fc00;
+const RESET_VECTOR: u64 = 0xf_fff0;
 const HIGH_MEMORY: u64 = 0x10_0000;
 
 /// COMMAND_LINE_SIZE, less the terminator.
@@ -47,6 +48,14 @@ pub fn load(memory: &Memory, boot: &mut Boot, cpus: u8, uarts: usize) -> Result<
 
     memory.write_slice(&acpi::tables(cpus, uarts), GuestAddress(acpi::ADDRESS))?;
     params.acpi_rsdp_addr = acpi::ADDRESS;
+
+    // Linux restarts a hardware-reduced machine through its firmware, not through ACPI. This is
+    // all the firmware that there is: `mov dx, RESET_PORT; out dx, al`.
+    let [port_low, port_high] = RESET_PORT.to_le_bytes();
+    memory.write_obj(
+        [0xba, port_low, port_high, 0xee],
+        GuestAddress(RESET_VECTOR),
+    )?;
 
     let high = memory.iter().map(|region| {
         let start = region.start_addr().0;
