@@ -5,9 +5,11 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{env, io};
 
 use anyhow::{Context, Result};
+use indicatif::ProgressBar;
 use sha2::{Digest, Sha256};
 
 /// The SHA-256 of `data`, in hexadecimal.
@@ -77,7 +79,14 @@ impl Cache {
         let folder = self.root.join("locks");
         fs::create_dir_all(&folder)?;
         let file = File::create(folder.join(name.replace('/', "-")))?;
-        file.lock()?;
+        if file.try_lock().is_err() {
+            // Like the progress bars, this shows only on a terminal.
+            let waiting =
+                ProgressBar::new_spinner().with_message("Waiting for another vpmu's download");
+            waiting.enable_steady_tick(Duration::from_millis(100));
+            file.lock()?;
+            waiting.finish_and_clear();
+        }
         Ok(file)
     }
 }

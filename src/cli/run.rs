@@ -26,6 +26,9 @@ const KERNEL_MEMORY: u64 = 128 << 20;
 /// The default memory is a multiple of this.
 const MEMORY_STEP: u64 = 128 << 20;
 
+/// Kernels silently cut their command line at 2048 bytes, and some of those are ours.
+const APPEND_LIMIT: usize = 1536;
+
 /// What `--report` writes.
 #[derive(Deserialize, Serialize)]
 pub struct Report {
@@ -51,6 +54,10 @@ pub struct Outcome {
 /// Carries out `vpmu run`, and returns its exit status.
 pub fn run(options: &RunOptions) -> Result<u8> {
     let target = options.hardware.target(options.accel)?;
+    ensure!(
+        options.append.join(" ").len() <= APPEND_LIMIT,
+        "--append takes at most {APPEND_LIMIT} bytes in all"
+    );
     if let Some(path) = &options.report {
         ensure!(
             path.extension().is_none_or(|extension| extension != "html"),

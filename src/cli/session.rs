@@ -16,14 +16,17 @@ use signal_hook::consts::{SIGINT, SIGPIPE, SIGTERM};
 
 use super::backend::Machine;
 use super::console::Log;
-use super::outbox;
 use super::transport::{self, Ports, Protocol};
+use super::{note, outbox};
 use crate::device::Report;
 
 /// How often a waiting session looks for a signal and at the clock.
 const TICK: Duration = Duration::from_millis(50);
 /// How long output that is on its way may take, once a run has been cut short.
 const DRAIN: Duration = Duration::from_secs(2);
+
+/// Ctrl-], which leaves an interactive guest even if it hangs.
+const ESCAPE: u8 = 0x1d;
 
 /// Why a session ended.
 pub enum End {
@@ -110,6 +113,9 @@ impl Session {
         for number in [SIGINT, SIGTERM] {
             signal_hook::flag::register_usize(number, signal.clone(), number.try_into()?)?;
         }
+        if self.protocol.interactive {
+            note("starting a shell in the guest; `exit` or Ctrl-] ends it");
+        }
         let _terminal = self
             .protocol
             .interactive
@@ -155,8 +161,8 @@ impl Session {
 
         let interactive = protocol.interactive;
         if interactive {
-            let mut keys = console.try_clone()?;
-            thread::spawn(move || io::copy(&mut io::stdin(), &mut keys));
+            let port = console.try_clone()?;
+            thread::spawn(move || forward_keys(port));
         }
         spawn(Box::new(move || {
             watch_console(console, console_file, interactive).map(Done::Console)
@@ -196,6 +202,16 @@ impl Session {
         }));
         Ok(())
     }
+}
+
+fn forward_keys(mut port: UnixStream) -> io::Result<()> {
+    for key in io::stdin().lock().bytes() {
+        match key? {
+            ESCAPE => signal_hook::low_level::raise(SIGINT)?,
+            key => port.write_all(&[key])?,
+        }
+    }
+    Ok(())
 }
 
 /// Reads a console to its end. It is copied to `file`, and with `show` to standard output.

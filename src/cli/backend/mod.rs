@@ -20,7 +20,7 @@ use crate::device::Report;
 /// For every guest.
 const KERNEL_ARGUMENTS: &str = concat!(
     // A panic stops the machine. A running watchdog would hold a counter.
-    "panic=-1 printk.time=1 nmi_watchdog=0 ",
+    "panic=-1 printk.time=1 nmi_watchdog=0 hostname=vpmu ",
     // These skip slow work that a short-lived guest without a network has no use for.
     "audit=0 cryptomgr.notests init_on_alloc=0 initcall_blacklist=jent_mod_init lsm=capability retain_initrd",
 );

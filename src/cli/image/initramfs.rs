@@ -70,7 +70,7 @@ fn common_files() -> Tree {
         INIT,
         Node::File(0o755, include_bytes!("../../../images/init").into()),
     );
-    for folder in ["tmp", "var/tmp", ".vpmu/dev/shm"] {
+    for folder in ["tmp", "run/lock", "var/lock", "var/tmp", ".vpmu/dev/shm"] {
         tree.insert(folder, Node::Folder(0o1777));
     }
     for (name, target) in [
@@ -269,7 +269,13 @@ fn settings(options: &RunOptions, protocol: &Protocol, modules: &[String]) -> Ve
     };
     line("export HOME", &options.env);
     match &options.command[..] {
-        [] if protocol.interactive => line("exec setsid cttyhack ash <>/dev/console >&0 2>&0", &[]),
+        [] if protocol.interactive => {
+            let size = rustix::termios::tcgetwinsize(io::stdin())
+                .map_or((0, 0), |size| (size.ws_row, size.ws_col));
+            line("exec <>/dev/console >&0 2>&0", &[]);
+            line(&format!("stty rows {} cols {}", size.0, size.1), &[]);
+            line("exec setsid cttyhack ash", &[]);
+        }
         [] => line("launch sh", &[]),
         command => line("launch", command),
     }

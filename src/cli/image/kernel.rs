@@ -149,18 +149,23 @@ fn word(data: &[u8], offset: usize) -> Option<usize> {
 
 fn from_file(arch: Arch, path: &Path) -> Result<Kernel> {
     let name = path.display();
-    let found = identify(path).with_context(|| {
+    let header = header_arch(path).with_context(|| {
         format!(
             "the kernel {name} is neither a series for {arch} ({}) nor a readable file",
             series(arch).join(", ")
         )
     })?;
+    let found = header.or_else(|| vmlinux_arch(path));
     let found = found.with_context(|| {
-        format!("{name} is not a Linux kernel (a bzImage, an arm64 Image or an x86-64 vmlinux)")
+        format!("{name} is not a Linux kernel (a bzImage, an Image or a vmlinux)")
     })?;
     ensure!(
         found == arch,
         "{name} is a kernel for {found}, but the guest's architecture is {arch}"
+    );
+    ensure!(
+        header.is_some() || arch == Arch::X86_64,
+        "{name} is a vmlinux, which {arch} cannot boot: take the image in arch/*/boot"
     );
     Ok(Kernel {
         file: path.to_owned(),
@@ -169,8 +174,8 @@ fn from_file(arch: Arch, path: &Path) -> Result<Kernel> {
     })
 }
 
-/// The architecture of the kernel at `path`, or `None` if the file is no bootable kernel.
-fn identify(path: &Path) -> io::Result<Option<Arch>> {
+/// The architecture whose boot header the file at `path` has.
+fn header_arch(path: &Path) -> io::Result<Option<Arch>> {
     let head = |reader: &mut dyn Read| {
         let mut head = Vec::new();
         reader
@@ -189,20 +194,26 @@ fn identify(path: &Path) -> io::Result<Option<Arch>> {
     };
     let arm64_zboot = has(ZBOOT_MAGIC, b"zimg")
         && word(&start, PE_HEADER_OFFSET).is_some_and(|pe| has(pe, b"PE\0\0\x64\xaa"));
-    Ok(if has(X86_MAGIC, b"HdrS") {
-        Some(Arch::X86_64)
-    } else if has(ARM64_MAGIC, b"ARM\x64") || arm64_zboot {
-        Some(Arch::Aarch64)
-    } else if has(S390_MAGIC, b"S390EP") {
-        Some(Arch::S390x)
-    } else {
-        let file = ReadCache::new(File::open(path)?);
-        let elf = ElfFile64::<Endianness, _>::parse(&file);
-        let is_vmlinux = elf.is_ok_and(|elf| {
-            elf.architecture() == Architecture::X86_64
-                && elf.section_by_name(".init.text").is_some()
-                && elf.entry() != 0
-        });
-        is_vmlinux.then_some(Arch::X86_64)
-    })
+    let signs = [
+        (Arch::X86_64, has(X86_MAGIC, b"HdrS")),
+        (Arch::Aarch64, has(ARM64_MAGIC, b"ARM\x64") || arm64_zboot),
+        (Arch::S390x, has(S390_MAGIC, b"S390EP")),
+    ];
+    Ok(signs
+        .into_iter()
+        .find_map(|(arch, found)| found.then_some(arch)))
+}
+
+/// The architecture of the file at `path`, if it is an ELF kernel rather than a program or a module.
+fn vmlinux_arch(path: &Path) -> Option<Arch> {
+    let file = ReadCache::new(File::open(path).ok()?);
+    let elf = ElfFile64::<Endianness, _>::parse(&file).ok()?;
+    elf.section_by_name(".init.text")
+        .filter(|_| elf.entry() != 0)?;
+    match elf.architecture() {
+        Architecture::X86_64 => Some(Arch::X86_64),
+        Architecture::Aarch64 => Some(Arch::Aarch64),
+        Architecture::S390x => Some(Arch::S390x),
+        _ => None,
+    }
 }

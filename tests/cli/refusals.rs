@@ -1,0 +1,97 @@
+//! Bad input exits 125, with a message that names the cause.
+
+use std::fs;
+
+use crate::{fake_qemu, fetched, refuses, vpmu};
+
+#[test]
+fn an_unknown_profile_gets_the_nearest_name() {
+    refuses(
+        &mut vpmu(&["run", "--pmu", "amd-zn4", "true"]),
+        &["amd-zn4", "did you mean amd-zen4"],
+    );
+}
+
+#[test]
+fn a_bad_profile_file_gets_its_line_and_key() {
+    let folder = tempfile::tempdir().unwrap();
+    for (last_line, key) in [
+        ("counters = 99", "counters"),
+        ("countres = 4", "countres"),
+        ("counters = ", ""),
+    ] {
+        let profile = format!("extends = \"amd-zen4\"\n[x86.amd_core]\n{last_line}\n");
+        fs::write(folder.path().join("mine.toml"), profile).unwrap();
+        refuses(
+            vpmu(&["run", "--pmu", "mine.toml", "true"]).current_dir(&folder),
+            &["mine.toml", "line 3", key],
+        );
+    }
+}
+
+#[test]
+fn a_file_that_is_no_kernel_is_named() {
+    for file in [file!(), "/dev/null", env!("CARGO_BIN_EXE_vpmu")] {
+        refuses(
+            &mut vpmu(&["run", "--kernel", file, "true"]),
+            &[file, "not a Linux kernel"],
+        );
+    }
+    refuses(
+        &mut vpmu(&["run", "--kernel", "5.4", "true"]),
+        &["5.4", "6.1, 6.12"],
+    );
+}
+
+#[test]
+fn a_kernel_for_another_architecture_names_both() {
+    for (built, key, guest) in [
+        ("x86_64", "kernel", "aarch64"),
+        ("x86_64", "vmlinux", "s390x"),
+        ("aarch64", "kernel", "x86_64"),
+        ("s390x", "kernel", "x86_64"),
+    ] {
+        let mut run = vpmu(&[
+            "run",
+            "--pmu",
+            "none",
+            "--arch",
+            guest,
+            "--kernel",
+            &fetched(built, key),
+            "true",
+        ]);
+        refuses(&mut run, &[&format!("a kernel for {built}"), guest]);
+    }
+}
+
+#[test]
+fn a_qemu_that_is_too_old_names_both_versions() {
+    let folder = tempfile::tempdir().unwrap();
+    refuses(
+        vpmu(&["run", "--qemu"]).arg(fake_qemu(folder.path(), "10.2.1")),
+        &["QEMU 10.2", "too old", "11.1"],
+    );
+}
+
+#[test]
+fn bad_options_are_named() {
+    for (options, word) in [
+        (&["--cpus", "0"][..], "--cpus"),
+        (&["--memory", "lots"], "--memory"),
+        (&["--memory", "64M"], "too small"),
+        (&["--timeout", "0"], "--timeout"),
+        (&["--env", "A B=c"], "NAME=VALUE"),
+        (&["--copy", "/nonexistent:/x"], "no such file"),
+        (&["--initrd", "/nonexistent"], "--initrd"),
+        (&["--report", "/nonexistent/report.json"], "--report"),
+        (&["--package", "../x"], "--package"),
+        (&["--module", "nonesuch"], "no module"),
+        (&["--append", &"x".repeat(2000)], "--append"),
+        (&["--pmu", "amd-zen4", "--arch", "s390x"], "--arch"),
+        (&["--pmu", "host", "--accel", "tcg"], "needs KVM"),
+        (&["--qemu-arg", "-nonesuch"], "-nonesuch: invalid option"),
+    ] {
+        refuses(vpmu(&["run"]).args(options).arg("true"), &[word]);
+    }
+}
