@@ -36,8 +36,9 @@ near cycles-follow-instructions "$1" "$2" 1%
 verdict all-states "$2 against $4 in the problem state" test "$2" -gt $(($4 + 10000))
 same unavailable-counter-stays-still "$5" 0
 
-# This driver stores whole sets with STCCTM, at each context switch.
-succeeds sets-record perf record -q -B -N --no-bpf-event -o perf.data -R -e cpum_cf_diag/CF_DIAG/ workload loop 10000000
+# This driver stores whole sets with STCCTM, at each context switch. By frequency, perf also stops and
+# restarts the event to adjust its period, and the samples need not add up.
+succeeds sets-record perf record -q -B -N --no-bpf-event -o perf.data -R -c 1 -e cpum_cf_diag/CF_DIAG/ workload loop 10000000
 in_sets=0
 for value in $(perf report -i perf.data -D 2>/dev/null | grep -A 2 'Counterset:1 ' | sed -n 's/.*Counter:001 .*Value://p'); do
 	in_sets=$((in_sets + value))
