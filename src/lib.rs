@@ -14,6 +14,9 @@ pub mod kvm;
 pub mod profile;
 #[cfg(feature = "qemu-plugin")]
 mod qemu;
+#[cfg(feature = "rig")]
+#[doc(hidden)]
+pub mod rig;
 pub mod source;
 #[cfg(feature = "vmm")]
 pub mod vmm;

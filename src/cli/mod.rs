@@ -3,6 +3,7 @@
 mod backend;
 mod cache;
 mod console;
+mod cross;
 mod debian;
 mod image;
 mod info;
@@ -69,7 +70,7 @@ pub fn main() -> ExitCode {
         Command::Fetch(fetch) => fetch.text().and_then(print),
         Command::List(list) => list.text().and_then(print),
         Command::QemuArgs(options) => info::qemu_args(&options).and_then(print),
-        Command::NestedRig => backend::rig::main(),
+        Command::NestedRig => crate::rig::main(),
         Command::Doctor => info::doctor().and_then(print),
     };
     ExitCode::from(result.unwrap_or_else(|error| {

@@ -21,7 +21,7 @@ pub enum Error {
         cause: io::Error,
     },
     /// The host's KVM is too old.
-    #[error("this host's KVM lacks {0}; Linux 5.18 and later have all that is needed")]
+    #[error("this host's KVM lacks {0}; it needs Linux 5.18 on x86-64, and 6.4 on arm64")]
     MissingCapability(&'static str),
     /// The settings ask for the host's counters, which cannot be had.
     #[error(transparent)]
@@ -51,6 +51,10 @@ pub enum Error {
         /// What stands where the patch would go.
         code: [u8; 4],
     },
+    /// The kernel's image cannot be patched, and was left as it is.
+    #[cfg(target_arch = "aarch64")]
+    #[error("cannot give this kernel a PMU on KVM: {0}")]
+    Refused(#[from] super::Refusal),
     /// A vCPU had to be stopped, but its thread never called `after_run`.
     #[error("a vCPU did not stop when kicked; is the kick signal blocked in its thread?")]
     VcpuDidNotStop,

@@ -46,6 +46,10 @@ impl Gate {
     }
 
     /// Runs `work` while no vCPU is in the guest.
+    #[cfg_attr(
+        target_arch = "aarch64",
+        expect(dead_code, reason = "arm64 patches before any vCPU runs")
+    )]
     pub fn stopped<T>(&self, work: impl FnOnce() -> T) -> Result<T, Error> {
         let passes = self.passes();
         self.closed.store(true, SeqCst);

@@ -97,6 +97,10 @@ impl Machine {
     }
 
     /// How the vCPUs' sources obtain `event`.
+    #[cfg_attr(
+        target_arch = "aarch64",
+        expect(dead_code, reason = "PMCEID asks each vCPU's source")
+    )]
     pub fn provenance(&self, event: Event) -> Provenance {
         let host = self.host.as_ref();
         host.map_or(runtime::provenance(event), |host| host.provenance(event))

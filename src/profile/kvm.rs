@@ -12,6 +12,8 @@ pub struct KvmSettings {
     /// How `RDPMC` reaches the device on x86. Either way costs the guest something, so the
     /// adapter picks neither by itself.
     pub rdpmc: Option<RdpmcStrategy>,
+    /// How system-register accesses reach the device on arm64. The adapter picks none by itself.
+    pub sysreg: Option<SysregStrategy>,
     /// Where counts come from.
     pub source: SourceChoice,
     /// The most interrupts a second that one vCPU gets.
@@ -22,6 +24,7 @@ impl Default for KvmSettings {
     fn default() -> Self {
         Self {
             rdpmc: None,
+            sysreg: None,
             source: SourceChoice::Auto,
             max_interrupt_rate: const { NonZeroU32::new(10_000).unwrap() },
         }
@@ -37,6 +40,15 @@ pub enum RdpmcStrategy {
     Patch,
     /// Put a hardware breakpoint on the handler. The guest's own stop working.
     Breakpoint,
+}
+
+/// How the adapter learns of an arm64 guest's `MRS` and `MSR`, for which KVM has no exit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum SysregStrategy {
+    /// Before the kernel starts, turn each access in its image into a branch to a hypercall.
+    Patch,
 }
 
 /// Where the adapter's counts come from.

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray};
 
-pub use kvm::{KvmSettings, RdpmcStrategy, SourceChoice};
+pub use kvm::{KvmSettings, RdpmcStrategy, SourceChoice, SysregStrategy};
 
 use crate::device::{CacheGeometry, Event, arm64, s390, x86};
 use layer::Layer;

@@ -11,6 +11,7 @@ use super::{Context, Error, Memory};
 #[derive(Debug)]
 pub struct Boot {
     /// The kernel. On x86-64 it is a `bzImage`, or any ELF file, which is entered in long mode.
+    /// On arm64 it is an uncompressed `Image`.
     pub kernel: File,
     /// Its initramfs.
     pub initrd: Option<File>,

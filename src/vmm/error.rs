@@ -26,6 +26,9 @@ pub enum Error {
     /// The kernel has no 64-bit entry point.
     #[error("the kernel is not a 64-bit one")]
     Not64Bit,
+    /// The kernel is compressed, or is not for arm64.
+    #[error("the kernel is not an uncompressed arm64 Image, such as arch/arm64/boot/Image")]
+    NotAnImage,
     /// What the kernel is handed does not fit beside it.
     #[error("the kernel and its initramfs do not fit in the guest's memory")]
     TooLittleMemory,

@@ -111,9 +111,9 @@ impl Board {
         }
     }
 
-    fn run_vcpu(&self, mut vcpu: VcpuFd) -> Result<(End, Metrics), Error> {
+    fn run_vcpu(&self, index: u32, mut vcpu: VcpuFd) -> Result<(End, Metrics), Error> {
         let _turns_off = Wake(Arc::clone(&self.switch));
-        let mut pmu = self.pmu.attach(&vcpu)?;
+        let mut pmu = arch::attach(&self.pmu, &vcpu, index)?;
         while !self.switch.off.load(SeqCst) {
             pmu.before_run()?;
             let exit = vcpu.run();
@@ -150,9 +150,9 @@ impl Board {
     fn run(self: Arc<Self>, vcpus: Vec<VcpuFd>, stop_signal: c_int) -> Finished {
         let spawn = |(index, vcpu)| {
             let board = Arc::clone(&self);
-            spawn(format!("vcpu{index}"), move || board.run_vcpu(vcpu))
+            spawn(format!("vcpu{index}"), move || board.run_vcpu(index, vcpu))
         };
-        let threads: Vec<_> = vcpus.into_iter().enumerate().map(spawn).collect();
+        let threads: Vec<_> = (0..).zip(vcpus).map(spawn).collect();
         let events = match threads.iter().all(Result::is_ok) {
             true => self.run_events().map_err(io::Error::other).context("epoll"),
             false => Ok(()),

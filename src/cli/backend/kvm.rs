@@ -1,12 +1,8 @@
 //! The reference VMM, on this host's KVM.
 
 use std::fs::{self, File};
-use std::num::NonZeroU8;
-use std::os::fd::OwnedFd;
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
 
 use super::{Backend, Launch, Machine, kernel_command_line};
 use crate::cli::image::kernel::Kernel;
@@ -14,8 +10,8 @@ use crate::cli::options::{RunOptions, Target};
 use crate::cli::transport::Transport;
 use crate::cli::{host_arch, note};
 use crate::device::Report;
-use crate::profile::Profile;
-use crate::vmm::{Boot, Config, Vmm};
+use crate::rig::plan::{Account, Plan};
+use crate::vmm::Vmm;
 
 /// The adapter paces interrupts. Where exits are slow, perf's own throttle would also set in, and
 /// put most samples just after the tick that lifts it.
@@ -75,15 +71,6 @@ impl Machine for Vmm {
     }
 }
 
-/// All that the VMM is told but its files.
-#[derive(Deserialize, Serialize)]
-pub struct Plan {
-    cpus: NonZeroU8,
-    memory: u64,
-    command_line: String,
-    profile: Profile,
-}
-
 impl Plan {
     /// The plan for `launch`.
     pub fn of(launch: &Launch) -> Result<Self> {
@@ -94,42 +81,9 @@ impl Plan {
             profile: launch.target.profile.clone(),
         })
     }
-
-    /// Boots the machine.
-    pub fn start(self, kernel: &Path, initramfs: &Path, serial: Vec<OwnedFd>) -> Result<Vmm> {
-        let open = |path: &Path| File::open(path).with_context(|| format!("cannot open {path:?}"));
-        Ok(Vmm::start(Config {
-            boot: Boot {
-                kernel: open(kernel)?,
-                initrd: Some(open(initramfs)?),
-                command_line: self.command_line,
-            },
-            cpus: self.cpus,
-            memory: self.memory,
-            serial,
-            profile: self.profile,
-        })?)
-    }
-}
-
-/// What the VMM has to say once its machine has stopped.
-#[derive(Deserialize, Serialize)]
-pub struct Account {
-    report: Report,
-    notices: Vec<String>,
 }
 
 impl Account {
-    /// Waits until `vmm` has stopped.
-    pub fn of(vmm: Vmm) -> Result<Self> {
-        let pmu = vmm.pmu().clone();
-        vmm.wait()?;
-        Ok(Self {
-            report: pmu.report(),
-            notices: pmu.notices().iter().map(ToString::to_string).collect(),
-        })
-    }
-
     /// Gives the user the notices, and returns the report.
     pub fn tell(self) -> Report {
         self.notices.iter().for_each(note);

@@ -2,7 +2,6 @@
 
 pub mod kvm;
 mod nested;
-pub mod rig;
 pub mod tcg;
 
 use std::os::unix::net::UnixStream;

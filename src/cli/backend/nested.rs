@@ -1,35 +1,36 @@
 //! The KVM back end inside a TCG guest, the rig, whose own PMU is the plugin.
 //!
-//! This very program is the rig's first process: [`super::rig`] is that end. The rig's port 0 is
-//! its own console, 1 to 4 are the inner machine's ports, and 5 is for control. On that, the rig
-//! sends an empty line once it is up, and a [`Reply`] once the inner machine has stopped. Any byte
-//! from the host stops it.
+//! This very program, or on a host of another architecture a build of it, is the rig's first
+//! process: [`crate::rig`] is that end. The rig's port 0 is its own console, 1 to 4 are the inner
+//! machine's ports, and 5 is for control. On that, the rig sends an empty line once it is up, and a
+//! [`Reply`] once the inner machine has stopped. Any byte from the host stops it.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 
-use super::kvm::Plan;
-use super::rig::{self, Reply};
 use super::tcg::Tcg;
 use super::{Backend, Launch, Machine};
 use crate::cli::console::Log;
-use crate::cli::host_arch;
 use crate::cli::image::kernel::Kernel;
 use crate::cli::image::rig::RigFiles;
 use crate::cli::image::{Image, Images};
 use crate::cli::options::{Accel, RunOptions, Target};
 use crate::cli::session::watch_console;
 use crate::cli::transport::Transport;
+use crate::cli::{cross, host_arch};
 use crate::device::Report;
 use crate::profile::{Arch, Kind, Profile, SourceChoice};
+use crate::rig::plan::Plan;
+use crate::rig::{self, Reply};
 
 /// The rig holds nothing to protect, so it does without defences that slow each exit. And because
 /// its interrupts are slow, its perf would throttle the adapter's events, which loses counts.
@@ -47,21 +48,22 @@ pub struct Nested {
     kernel: Kernel,
     target: Target,
     modules: &'static [&'static str],
+    /// QEMU's arguments that give the rig's processor virtualization.
+    virtualization: &'static [&'static str],
+    /// The rig's first process, unless this program can be.
+    program: Option<PathBuf>,
 }
 
 impl Nested {
     /// Finds or fetches what makes a rig for `inner`.
     pub fn new(inner: &Target, options: &RunOptions, images: &mut Images) -> Result<Self> {
         let arch = inner.arch;
-        let (pmu, modules) = match arch {
-            Arch::X86_64 => ("amd-zen4", &["kvm_amd"]),
+        let (pmu, modules, virtualization): (_, &[_], &[_]) = match arch {
+            Arch::X86_64 => ("amd-zen4", &["kvm_amd"], &[]),
+            Arch::Aarch64 => ("arm-pmuv3", &[], &["-machine", "virtualization=on"]),
             _ => bail!("--accel nested-kvm cannot run {arch} guests"),
         };
-        let host = host_arch()?;
-        ensure!(
-            arch == host,
-            "--accel nested-kvm cannot run {arch} guests on {host}"
-        );
+        let program = (arch != host_arch()?).then(|| cross::build(arch));
         let counts = inner.profile.kind != Kind::None;
         let counts = counts && inner.profile.kvm.source != SourceChoice::Runtime;
         Ok(Self {
@@ -74,6 +76,8 @@ impl Nested {
                 accel: Accel::Tcg,
             },
             modules,
+            virtualization,
+            program: program.transpose()?,
         })
     }
 }
@@ -93,6 +97,7 @@ impl Backend for Nested {
 
     fn start(&self, inner: Launch) -> Result<Box<dyn Machine>> {
         let initramfs = RigFiles {
+            program: self.program.as_deref(),
             modules: self.modules,
             plan: serde_json::to_vec(&Plan::of(&inner)?)?,
             kernel: inner.kernel.quickest(),
@@ -107,12 +112,15 @@ impl Backend for Nested {
             .into_iter()
             .chain(inner.ports)
             .chain([rig_control]);
+        let virtualization = self.virtualization.iter().map(Into::into);
         let machine = self.tcg.start(Launch {
             target: &self.target,
             options: &RunOptions {
                 cpus: inner.options.cpus,
                 append: vec![format!("{KERNEL_ARGUMENTS} {}", rig::ARGUMENTS)],
-                qemu_arg: inner.options.qemu_arg.clone(),
+                qemu_arg: virtualization
+                    .chain(inner.options.qemu_arg.clone())
+                    .collect(),
                 ..RunOptions::default()
             },
             kernel: &self.kernel,

@@ -13,20 +13,14 @@ use super::modules::Modules;
 use super::tree::{MERGED, Node, Tree};
 use crate::cli::scratch::Scratch;
 use crate::profile::Arch;
-
-/// The folder of modules, which are named 0, 1 and so on, in the order of loading.
-pub const MODULES: &str = "/modules";
-/// Where [`RigFiles::plan`] is in the rig.
-pub const PLAN: &str = "/plan.json";
-/// Where [`RigFiles::kernel`] is.
-pub const KERNEL: &str = "/kernel";
-/// Where [`RigFiles::initramfs`] is.
-pub const INITRAMFS: &str = "/initramfs";
+use crate::rig::{INITRAMFS, KERNEL, MODULES, PLAN};
 
 const THIS_PROGRAM: &str = "/proc/self/exe";
 
-/// What a rig holds besides this program.
+/// What a rig holds.
 pub struct RigFiles<'a> {
+    /// A static program to run in this one's place, for another architecture.
+    pub program: Option<&'a Path>,
     /// The modules that give it KVM.
     pub modules: &'a [&'a str],
     /// What it is to do.
@@ -45,7 +39,10 @@ impl RigFiles<'_> {
         tree.insert(PLAN, Node::File(0o644, self.plan));
         tree.insert(KERNEL, file(self.kernel)?);
         tree.insert(INITRAMFS, file(self.initramfs)?);
-        add_this_program(&mut tree)?;
+        match self.program {
+            Some(program) => tree.insert(INIT, file(program)?),
+            None => add_this_program(&mut tree)?,
+        }
 
         let mut modules = Modules::new(kernel.image.as_ref().context("a rig needs modules")?);
         let for_ports = CATALOG.port(arch).virtio_modules.iter().map(String::as_str);

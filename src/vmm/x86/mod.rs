@@ -11,7 +11,7 @@ use vm_memory::GuestAddress;
 
 use super::run::Board;
 use super::{Config, Context, End, Error, Memory};
-use crate::kvm::{Claim, VmPmu};
+use crate::kvm::{Claim, VcpuPmu, VmPmu};
 use crate::profile::RdpmcStrategy;
 
 /// The interrupts of COM1 to COM4. ACPI describes them, so none has to be shared.
@@ -67,6 +67,11 @@ pub fn build(
     let vcpus = (0..cpus).map(create).collect::<Result<Vec<_>, Error>>()?;
     boot::enter(&vcpus[0], memory, entry)?;
     Ok((vcpus, pmu))
+}
+
+/// Gives a vCPU its PMU.
+pub fn attach(pmu: &VmPmu, vcpu: &VcpuFd, _index: u32) -> Result<VcpuPmu, Error> {
+    Ok(pmu.attach(vcpu)?)
 }
 
 /// Handles an exit that is not the PMU's, and tells whether it stops the machine.

@@ -1,4 +1,8 @@
-//! The first process of the machine that [`super::nested`] boots.
+//! The first process of the machine that `--accel nested-kvm` boots.
+//!
+//! It stands apart from the command line, so that a build for another architecture is small.
+
+pub(crate) mod plan;
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -10,15 +14,23 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::mount::{MountFlags, mount};
 use rustix::system::finit_module;
 
-use super::kvm::{Account, Plan};
-use crate::cli::image::rig::{INITRAMFS, KERNEL, MODULES, PLAN};
+use plan::{Account, Plan};
+
+/// The folder of modules, which are named 0, 1 and so on, in the order of loading.
+pub const MODULES: &str = "/modules";
+/// The plan for the inner machine, as JSON.
+pub const PLAN: &str = "/plan.json";
+/// The inner machine's kernel.
+pub const KERNEL: &str = "/kernel";
+/// The inner machine's initramfs.
+pub const INITRAMFS: &str = "/initramfs";
 
 /// The end of the rig's kernel command line, which the kernel hands to this process.
 pub const ARGUMENTS: &str = "LD_LIBRARY_PATH=/usr/lib -- nested-rig";
 const CONTROL_PORT: u8 = 5;
 
 /// How the inner machine ended. It is sent as one line of JSON.
-pub type Reply = Result<Account, String>;
+pub(crate) type Reply = Result<Account, String>;
 
 /// Runs the inner machine, replies, and waits to be stopped.
 pub fn main() -> Result<u8> {
@@ -57,14 +69,16 @@ fn run(mut control: File) -> Result<Account> {
     Account::of(vmm)
 }
 
-/// Opens a virtio port. They appear a moment after their driver has started.
+/// Opens a virtio port. They appear a moment after their driver has started, and can be opened a
+/// moment after that.
 fn port(number: u8) -> Result<File> {
     let pattern = format!("/dev/vport*p{number}");
     for _ in 0..10_000 {
-        if let Some(path) = glob::glob(&pattern)?.flatten().next() {
-            return Ok(File::options().read(true).write(true).open(path)?);
+        let open = |path| File::options().read(true).write(true).open(path).ok();
+        if let Some(port) = glob::glob(&pattern)?.flatten().find_map(open) {
+            return Ok(port);
         }
         thread::sleep(Duration::from_millis(2));
     }
-    bail!("there is no {pattern}")
+    bail!("cannot open {pattern}")
 }
