@@ -156,10 +156,7 @@ impl VmPmu {
 
 /// PMUv3, with no more counters than `host` has free.
 fn matching_pmu(host: Option<&HostPmu>) -> Config {
-    // An arm64 host's generic cache events are L1D_CACHE_REFILL and L1D_CACHE.
-    let caches = ["0x03=cache-misses", "0x04=cache-references"];
-    let caches = caches.map(|event| format!("arm64.pmuv3.events.{event}"));
-    let mut config = Profile::load("arm-pmuv3", &caches).expect("built in").arm64;
+    let mut config = Profile::load("arm-pmuv3", &[]).expect("built in").arm64;
     if let (Some(pmuv3), Some(host)) = (&mut config.pmuv3, host) {
         // The guest then multiplexes, and knows it, instead of losing counts.
         pmuv3.counters = host.free_counters(pmuv3.counters).max(1);
