@@ -18,7 +18,8 @@ pub const KERNELS: [&str; 3] = ["6.1", "6.12", "latest"];
 /// Fails the trial with a formatted message unless the condition holds.
 macro_rules! ensure {
     ($condition:expr, $($message:tt)+) => {
-        if !$condition {
+        let holds: bool = $condition;
+        if !holds {
             return Err(format!($($message)+).into());
         }
     };
