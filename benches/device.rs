@@ -29,7 +29,8 @@ fn time<T>(name: &str, mut access: impl FnMut(&mut Pmu, &mut dyn Source, u64) ->
         &Profile::load("amd-zen4", &[]).unwrap().x86,
         Default::default(),
     );
-    let source: &mut dyn Source = black_box(&mut Ticker(0));
+    let mut ticker = Ticker(0);
+    let source: &mut dyn Source = black_box(&mut ticker);
     for counter in 0..6 {
         let _ = pmu.wrmsr(0xc001_0200 + 2 * counter, 0x53_00c0, source);
     }
