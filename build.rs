@@ -5,9 +5,10 @@ use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 
-const PLUGIN_INPUTS: [&str; 7] = [
+const PLUGIN_INPUTS: [&str; 8] = [
     "Cargo.toml",
     "src/lib.rs",
+    "src/check",
     "src/device",
     "src/fault",
     "src/profile",

@@ -1,9 +1,11 @@
 //! A hypervisor-side virtual PMU, against which unmodified guest kernel drivers run.
 //!
 //! - [`device`] has the register models. They need no hypervisor, clock or I/O.
+//! - [`check`] holds a guest's driver to rules, and traces it.
 //! - [`profile`] describes the hardware that a device presents.
 //! - [`source`] has what supplies a device with counts.
 
+pub mod check;
 #[cfg(feature = "cli")]
 pub mod cli;
 pub mod device;

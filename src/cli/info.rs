@@ -16,7 +16,8 @@ use super::cache::Cache;
 use super::image::qemu::Qemu;
 use super::image::{Images, initramfs, kernel};
 use super::options::{Accel, PmuOptions, RunOptions};
-use super::{debian, quote};
+use super::{debian, debug, quote};
+use crate::check::Rule;
 use crate::fault::{FAULTS, Fault};
 use crate::profile::{self, Arch, Profile};
 use crate::source;
@@ -88,6 +89,8 @@ enum Topic {
     Events,
     /// The faults, or those that fit --pmu. The JSON says what a correct driver does under each.
     Faults,
+    /// The rules, or those that fit --pmu. The JSON has each one's reason and hint.
+    Rules,
 }
 
 impl List {
@@ -121,6 +124,7 @@ impl List {
                 ["name", "code", "provenance"]
             }
             Topic::Faults => return self.faults(),
+            Topic::Rules => return self.rules(),
         };
         if self.json {
             let objects: Vec<Value> = rows
@@ -130,6 +134,34 @@ impl List {
             return Ok(serde_json::to_string_pretty(&objects)?);
         }
         Ok(table([keys.map(str::to_uppercase)].into_iter().chain(rows)))
+    }
+
+    fn rules(&self) -> Result<String> {
+        let named = self.hardware.pmu.as_ref();
+        let target = named
+            .map(|_| self.hardware.target(Accel::Auto))
+            .transpose()?;
+        let rules = debug::rules(target.as_ref().map(|target| &target.profile));
+        if self.json {
+            let object = |rule: Rule| {
+                json!({
+                    "id": rule, "severity": rule.severity(), "description": rule.summary(),
+                    "reason": rule.reason(), "hint": rule.hint(),
+                })
+            };
+            return Ok(serde_json::to_string_pretty(
+                &rules.map(object).collect::<Value>(),
+            )?);
+        }
+        let rows = rules.map(|rule| {
+            [
+                rule.to_string(),
+                rule.severity().to_string(),
+                rule.summary().to_owned(),
+            ]
+        });
+        let heading = ["ID", "SEVERITY", "DESCRIPTION"].map(String::from);
+        Ok(table([heading].into_iter().chain(rows)))
     }
 
     fn faults(&self) -> Result<String> {
@@ -161,7 +193,7 @@ impl List {
 
 /// `vpmu qemu-args`: one line, quoted for a shell where that is needed.
 pub fn qemu_args(options: &PmuOptions) -> Result<String> {
-    let arguments = tcg::pmu_arguments(&options.target(Accel::Tcg)?, None)?;
+    let arguments = tcg::pmu_arguments(&options.target(Accel::Tcg)?, "".as_ref())?;
     let words: Vec<_> = arguments
         .iter()
         .map(|argument| quote(argument.as_bytes()))

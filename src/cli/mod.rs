@@ -5,6 +5,8 @@ mod cache;
 mod console;
 mod cross;
 mod debian;
+mod debug;
+mod html;
 mod image;
 mod info;
 mod options;
@@ -12,6 +14,9 @@ mod outbox;
 mod run;
 mod scratch;
 mod session;
+mod symbols;
+mod timeline;
+mod trace;
 mod transport;
 
 use std::fmt::Display;
@@ -23,7 +28,7 @@ use clap::{Parser, Subcommand};
 
 use crate::profile::Arch;
 
-/// The exit status when the guest kernel oopsed or panicked.
+/// The exit status when the guest kernel oopsed or panicked, or `--strict` objects.
 const GUEST_CRASHED: u8 = 123;
 /// The exit status when time ran out.
 const TIMED_OUT: u8 = 124;
@@ -44,7 +49,7 @@ enum Command {
     Run(options::RunOptions),
     /// Download what `run` would need with the same options, and say where it is.
     Fetch(info::Fetch),
-    /// List the built-in profiles, or a profile's events.
+    /// List the built-in profiles, a profile's events, the faults or the rules.
     List(info::List),
     /// Print what to add to your own QEMU command line.
     QemuArgs(options::PmuOptions),

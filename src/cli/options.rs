@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 
+use super::debug::DebugOptions;
 use super::host_arch;
 use crate::fault::Plan;
 use crate::profile::{Arch, Kind, Profile};
@@ -147,9 +148,12 @@ pub struct RunOptions {
     /// Write the guest's console, with the whole kernel log, to this file.
     #[arg(long, value_name = "FILE")]
     pub console: Option<PathBuf>,
-    /// Write a JSON report to this file.
+    /// Write a report to this file: a page if it ends in .html, or else JSON.
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
+    /// How the driver is watched.
+    #[command(flatten)]
+    pub debug: DebugOptions,
     /// Use this QEMU.
     #[arg(long, value_name = "FILE")]
     pub qemu: Option<PathBuf>,
@@ -159,6 +163,14 @@ pub struct RunOptions {
     /// The command and its arguments.
     #[arg(value_name = "COMMAND", trailing_var_arg = true)]
     pub command: Vec<OsString>,
+}
+
+impl RunOptions {
+    /// Whether `--report` names a page.
+    pub fn wants_html(&self) -> bool {
+        let extension = self.report.as_deref().and_then(Path::extension);
+        extension.is_some_and(|extension| extension.eq_ignore_ascii_case("html"))
+    }
 }
 
 /// One `--copy`.

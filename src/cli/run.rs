@@ -15,8 +15,12 @@ use super::image::qemu::Qemu;
 use super::image::{Images, Version};
 use super::options::{RunOptions, Target};
 use super::session::{End, Session};
+use super::symbols::Symbols;
+use super::timeline::Timeline;
+use super::trace::Tracer;
 use super::transport::Protocol;
-use super::{GUEST_CRASHED, TIMED_OUT, note};
+use super::{GUEST_CRASHED, TIMED_OUT, debug, html, note};
+use crate::check::{self, Finding, Severity};
 use crate::device::{self, Provenance};
 
 /// The memory that a guest gets by default, beyond what its files need.
@@ -40,7 +44,13 @@ pub struct Report {
     #[serde(flatten)]
     pub device: device::Report,
     /// Where the guest's driver broke a rule.
-    pub findings: Vec<serde_json::Value>,
+    pub findings: Vec<Finding>,
+    /// The guest's functions around those places.
+    #[serde(skip)]
+    pub symbols: Symbols,
+    /// What the trace showed, if the report is to be a page.
+    #[serde(skip)]
+    pub timeline: Option<Timeline>,
 }
 
 /// How a run went.
@@ -59,10 +69,6 @@ pub fn run(options: &RunOptions) -> Result<u8> {
         "--append takes at most {APPEND_LIMIT} bytes in all"
     );
     if let Some(path) = &options.report {
-        ensure!(
-            path.extension().is_none_or(|extension| extension != "html"),
-            "--report writes JSON, not HTML"
-        );
         let folder = std::path::absolute(path)?;
         ensure!(
             folder.parent().is_some_and(Path::is_dir),
@@ -85,8 +91,12 @@ pub fn run(options: &RunOptions) -> Result<u8> {
             unavailable.join(", ")
         ));
     }
+    debug::tell(&report.findings);
     if let Some(path) = &options.report {
-        let text = serde_json::to_string_pretty(&report)? + "\n";
+        let text = match &report.timeline {
+            Some(timeline) => html::page(&report, timeline),
+            None => serde_json::to_string_pretty(&report)?,
+        } + "\n";
         fs::write(path, text)
             .with_context(|| format!("cannot write --report {}", path.display()))?;
     }
@@ -95,6 +105,7 @@ pub fn run(options: &RunOptions) -> Result<u8> {
 
 /// Boots a guest and runs the command in it, on this process's standard streams.
 pub fn execute(target: &Target, options: &RunOptions) -> Result<Outcome> {
+    options.debug.break_rule(&target.profile)?;
     let cache = Cache::locate()?;
     let mut images = Images::new(&cache);
     // The user's own files come first, so that a mistake costs no download.
@@ -126,7 +137,8 @@ pub fn execute(target: &Target, options: &RunOptions) -> Result<Outcome> {
         out: options.out.clone().map(|folder| (folder, memory)),
         timeout: options.timeout,
     };
-    let (end, log, device) = session.run(|ports| {
+    let tracer = Tracer::start(options.debug.trace.as_deref(), options.wants_html())?;
+    let (end, log, symbols, device) = session.run(|ports| {
         backend.start(Launch {
             target,
             options,
@@ -134,9 +146,27 @@ pub fn execute(target: &Target, options: &RunOptions) -> Result<Outcome> {
             initramfs: &initramfs.path(),
             memory,
             ports: ports.into(),
+            trace: tracer.as_ref().map(Tracer::path),
         })
     })?;
-    let (status, device) = conclude(end, log, device)?;
+    let (finished, warned) = (matches!(end, End::Exited(_)), !log.reports.is_empty());
+    let (
+        mut status,
+        check::Report {
+            device,
+            mut findings,
+        },
+    ) = conclude(end, log, device)?;
+    let timeline = tracer.map(Tracer::finish).transpose()?.flatten();
+    findings
+        .iter_mut()
+        .for_each(|finding| symbols.annotate(finding));
+    let erred = findings
+        .iter()
+        .any(|finding| finding.severity == Severity::Error);
+    if options.debug.strict && finished && (warned || erred) {
+        status = GUEST_CRASHED;
+    }
 
     let mut packages = Vec::new();
     for image in kernel
@@ -156,7 +186,9 @@ pub fn execute(target: &Target, options: &RunOptions) -> Result<Outcome> {
             version,
             packages,
             device,
-            findings: Vec::new(),
+            findings,
+            symbols,
+            timeline,
         },
     })
 }
@@ -175,11 +207,7 @@ fn memory(asked: Option<u64>, initramfs: u64) -> Result<u64> {
 }
 
 /// Tells the user what went wrong, if anything, and picks the exit status.
-fn conclude(
-    end: End,
-    mut log: Log,
-    device: Result<device::Report>,
-) -> Result<(u8, device::Report)> {
+fn conclude(end: End, mut log: Log, device: Result<check::Report>) -> Result<(u8, check::Report)> {
     if let End::Signal(signal) = end {
         signal_hook::low_level::emulate_default_handler(signal)?;
     }

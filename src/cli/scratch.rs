@@ -25,6 +25,11 @@ impl Scratch {
 
     /// A path to the file.
     pub fn path(&self) -> PathBuf {
-        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd()).into()
+        path_of(&self.0)
     }
+}
+
+/// A path by which this process and its children can open `file` while it stays open here.
+pub fn path_of(file: &impl AsRawFd) -> PathBuf {
+    format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()).into()
 }

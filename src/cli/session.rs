@@ -16,9 +16,10 @@ use signal_hook::consts::{SIGINT, SIGPIPE, SIGTERM};
 
 use super::backend::Machine;
 use super::console::Log;
+use super::symbols::Symbols;
 use super::transport::{self, Ports, Protocol};
 use super::{note, outbox};
-use crate::device::Report;
+use crate::check::Report;
 
 /// How often a waiting session looks for a signal and at the clock.
 const TICK: Duration = Duration::from_millis(50);
@@ -108,7 +109,7 @@ impl Session {
     pub fn run(
         self,
         start: impl FnOnce(Ports) -> Result<Box<dyn Machine>>,
-    ) -> Result<(End, Log, Result<Report>)> {
+    ) -> Result<(End, Log, Symbols, Result<Report>)> {
         let signal = Arc::new(AtomicUsize::new(0));
         for number in [SIGINT, SIGTERM] {
             signal_hook::flag::register_usize(number, signal.clone(), number.try_into()?)?;
@@ -124,11 +125,16 @@ impl Session {
         let (ours, theirs) = transport::connect()?;
         let (sender, news) = mpsc::channel();
         let timeout = self.timeout;
+        let control = ours[3].try_clone()?;
         self.serve(ours, &sender)?;
         let machine = start(theirs)?;
 
         let mut progress = Progress::default();
         let cut = progress.wait(&news, &signal, timeout, Progress::streams_done);
+        let symbols = match (&cut, progress.status) {
+            (None, Some(Some(_))) => Symbols::ask(&control, &machine.findings()),
+            _ => Symbols::default(),
+        };
         let report = machine.stop();
         let late = match cut {
             None => progress.wait(&news, &signal, None, |progress| progress.log.is_some()),
@@ -139,7 +145,7 @@ impl Session {
         let end = cut
             .or(late)
             .unwrap_or(progress.status.flatten().map_or(End::Stopped, End::Exited));
-        Ok((end, progress.log.unwrap_or_default(), report))
+        Ok((end, progress.log.unwrap_or_default(), symbols, report))
     }
 
     /// Gives each stream a thread. They are not joined, because the user's streams may block for ever.

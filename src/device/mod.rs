@@ -25,4 +25,4 @@ pub use counter::{Counter, Demand, Tap};
 pub use event::{Event, EventMap, Modes, Provenance, Selection, SharedEvent, Source};
 pub use perturbation::{Authorization, Perturbation};
 pub use report::{EventUse, Interrupts, Report, Sampling, Tally};
-pub use seam::{Observer, Seams};
+pub use seam::{Observer, Seams, Site};

@@ -10,6 +10,33 @@ pub trait Observer: Send {
 
     /// The device raised its interrupt.
     fn interrupt(&mut self) {}
+
+    /// The perturbation altered the access that is about to be told of.
+    fn perturbed(&mut self) {}
+
+    /// The accesses since the last call were made at `site`, which may be slow to find out.
+    fn locate(&mut self, _site: &mut dyn FnMut() -> Site) {}
+}
+
+/// Where a vCPU is in the guest's code.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Site {
+    /// The address of the instruction.
+    pub pc: u64,
+    /// On x86, the top of the stack: where a function that has no frame returns to.
+    pub stack_top: Option<u64>,
+    /// Whether the code is known to be a program's, and so not the driver's.
+    pub user: bool,
+}
+
+impl Site {
+    /// The instruction at `pc`, of which no more is known.
+    pub fn at(pc: u64) -> Self {
+        Self {
+            pc,
+            ..Self::default()
+        }
+    }
 }
 
 /// A device's observer and perturbation. By default it has neither.
@@ -22,11 +49,20 @@ pub struct Seams {
 }
 
 impl Seams {
+    /// Tells the observer where the vCPU is. A back end does so after each call to the device.
+    pub fn locate(&mut self, mut site: impl FnMut() -> Site) {
+        if let Some(observer) = &mut self.observer {
+            observer.locate(&mut site);
+        }
+    }
+
     /// Passes the model's answer to a read through both seams.
     pub(crate) fn read(&mut self, register: Register, mut outcome: Outcome<u64>) -> Outcome<u64> {
+        let genuine = outcome;
         if let Some(perturbation) = &mut self.perturbation {
             outcome = outcome.map(|value| perturbation.read(register, value));
         }
+        self.disclose(outcome != genuine);
         self.observe(Access {
             register,
             written: None,
@@ -42,10 +78,12 @@ impl Seams {
         value: u64,
         model: impl FnOnce(u64) -> Outcome<()>,
     ) -> Outcome<()> {
-        let outcome = model(match &mut self.perturbation {
+        let received = match &mut self.perturbation {
             Some(perturbation) => perturbation.write(register, value),
             None => value,
-        });
+        };
+        let outcome = model(received);
+        self.disclose(received != value && outcome != Outcome::NotOurs);
         self.observe(Access {
             register,
             written: Some(value),
@@ -66,7 +104,13 @@ impl Seams {
         raised
     }
 
-    fn observe(&mut self, access: Access) {
+    fn disclose(&mut self, altered: bool) {
+        if altered && let Some(observer) = &mut self.observer {
+            observer.perturbed();
+        }
+    }
+
+    pub(crate) fn observe(&mut self, access: Access) {
         if let Some(observer) = &mut self.observer
             && access.outcome != Outcome::NotOurs
         {

@@ -1,7 +1,7 @@
 //! What the vCPUs of one machine share, on any architecture.
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, RawFd};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use libc::c_int;
@@ -10,6 +10,7 @@ use strum::VariantArray;
 use super::error::{During, Error};
 use super::gate::Gate;
 use super::{GuestRam, kick};
+use crate::check::Monitor;
 use crate::device::{Event, Provenance, Report, SharedEvent, Tally};
 use crate::profile::{KvmSettings, SourceChoice};
 use crate::source::perf::{self, HostPmu};
@@ -55,6 +56,8 @@ pub struct Machine {
     pub kick_signal: c_int,
     pub gate: Gate,
     pub tally: Arc<Tally>,
+    /// Holds the guest's driver to the rules, if the VMM asked for that.
+    pub monitor: OnceLock<Arc<Monitor>>,
     /// The host's counters, unless run time stands in for them.
     pub host: Option<Arc<HostPmu>>,
     denied: bool,
@@ -85,6 +88,7 @@ impl Machine {
             kick_signal,
             gate: Gate::default(),
             tally: Arc::default(),
+            monitor: OnceLock::new(),
             host: host.map(Arc::new),
             denied,
         })

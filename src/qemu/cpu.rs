@@ -79,6 +79,14 @@ impl Cpu {
         unsafe { sys::qemu_plugin_write_register(register.0, self.buffer) };
     }
 
+    /// The physical page that the virtual `address` is in, if it is mapped.
+    pub fn page_of(&mut self, address: u64) -> Option<u64> {
+        let mut physical: u64 = 0;
+        // SAFETY: there is a current vCPU.
+        let mapped = unsafe { sys::qemu_plugin_translate_vaddr(address, &mut physical) };
+        mapped.then_some(physical & !super::target::PAGE_OFFSET)
+    }
+
     /// Reads guest memory, if it is there.
     pub fn read<T: FromBytes>(&mut self, space: Space, address: u64) -> Option<T> {
         T::read_from_bytes(self.fetch(space, address, size_of::<T>())?).ok()

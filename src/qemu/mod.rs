@@ -6,6 +6,7 @@
 mod arm64;
 mod block;
 mod cpu;
+mod findings;
 mod memory;
 mod s390;
 mod switch;
@@ -17,11 +18,12 @@ mod x86;
 
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use crate::check::{Monitor, Rule};
+use crate::device::Tally;
 use crate::device::x86::Package;
-use crate::device::{Provenance, Tally};
 use crate::fault::{Injector, Plan};
 use crate::profile::{Arch, Kind, Profile};
 use cpu::Cpu;
@@ -38,6 +40,7 @@ struct Plugin {
     profile: Profile,
     report: Option<PathBuf>,
     tally: Arc<Tally>,
+    monitor: Arc<Monitor>,
     faults: Injector,
     caches: Caches,
     package: Arc<Package>,
@@ -58,12 +61,20 @@ impl Plugin {
     fn new(id: sys::Id, target: &str, vcpus: usize, arguments: &[&[u8]]) -> Result<Self, String> {
         let (mut profile, mut report) = (None, None);
         let (mut faults, mut seed) = (Vec::new(), 0);
+        let (mut trace, mut break_on, mut commands) = (None, None, None);
         for argument in arguments {
             let value = |key: &[u8]| argument.strip_prefix(key).map(OsStr::from_bytes);
             if let Some(name) = value(b"profile=") {
                 profile = Some(Profile::load(name, &[]).map_err(|error| error.to_string())?);
             } else if let Some(path) = value(b"report=") {
                 report = Some(PathBuf::from(path));
+            } else if let Some(path) = value(b"trace=") {
+                trace = Some(Path::new(path));
+            } else if let Some(id) = value(b"break-on=") {
+                let rule: Result<Rule, _> = id.to_string_lossy().parse();
+                break_on = Some(rule.map_err(|_| format!("unknown rule {id:?}"))?);
+            } else if let Some(path) = value(b"monitor=") {
+                commands = Some(PathBuf::from(path));
             } else if let Some(fault) = value(b"fault=") {
                 faults.push(fault.to_string_lossy().into_owned());
             } else if let Some(number) = value(b"seed=") {
@@ -83,12 +94,16 @@ impl Plugin {
             .filter(|arch| profile.kind == Kind::Described && profile.arch == Some(*arch))
             .ok_or_else(|| format!("the profile describes no PMU for {target}"))?;
         let plan = Plan::new(&faults, seed, &profile).map_err(|error| error.to_string())?;
+        if break_on.is_some() != commands.is_some() {
+            return Err("break-on= and monitor= go together".to_owned());
+        }
         let (caches, tally) = (Caches::new(&profile.cache, vcpus), Arc::default());
         Ok(Self {
             id,
             arch,
             package: x86::package(&mut profile, vcpus, &caches, &tally),
             faults: Injector::new(plan, &profile),
+            monitor: Arc::new(findings::monitor(trace, break_on.zip(commands))?),
             caches,
             profile,
             report,
@@ -141,25 +156,7 @@ extern "C" fn on_reset(_: sys::Data) {
 }
 
 extern "C" fn on_exit(_: sys::Data) {
-    let mut report = plugin().tally.report();
-    report.faults = plugin().faults.strikes();
-    if let Some(path) = &plugin().report {
-        let json: Vec<u8> = serde_json::to_vec(&report).expect("a report is plain data");
-        if let Err(error) = std::fs::write(path, json) {
-            eprintln!("vpmu: cannot write the report {path:?}: {error}");
-        }
-        return;
-    }
-    for event in report
-        .events
-        .iter()
-        .filter(|event| event.provenance == Provenance::Unavailable)
-    {
-        eprintln!(
-            "vpmu: the guest asked for {}, which is unavailable",
-            event.name
-        );
-    }
+    findings::conclude();
 }
 
 #[unsafe(export_name = "qemu_plugin_version")]

@@ -146,6 +146,8 @@ unsafe extern "C" {
     pub fn qemu_plugin_hwaddr_is_io(place: Handle) -> bool;
     pub fn qemu_plugin_hwaddr_phys_addr(place: Handle) -> u64;
 
+    pub fn qemu_plugin_translate_vaddr(address: u64, physical: *mut u64) -> bool;
+
     pub fn qemu_plugin_get_registers() -> *mut Array<RegisterDescriptor>;
     pub fn qemu_plugin_read_register(register: Handle, append_to: *mut Array<u8>) -> bool;
     pub fn qemu_plugin_write_register(register: Handle, value: *mut Array<u8>) -> bool;

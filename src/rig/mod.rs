@@ -14,6 +14,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::mount::{MountFlags, mount};
 use rustix::system::finit_module;
 
+use crate::check::Monitor;
 use plan::{Account, Plan};
 
 /// The folder of modules, which are named 0, 1 and so on, in the order of loading.
@@ -56,17 +57,18 @@ pub fn main() -> Result<u8> {
 fn run(mut control: File) -> Result<Account> {
     let plan: Plan = serde_json::from_slice(&fs::read(PLAN)?)?;
     let ports = (1..CONTROL_PORT).map(|number| port(number).map(OwnedFd::from));
-    let vmm = plan.start(
+    let running = plan.start(
         KERNEL.as_ref(),
         INITRAMFS.as_ref(),
         ports.collect::<Result<_>>()?,
+        Monitor::default(),
     )?;
-    let stopper = vmm.stopper();
+    let stopper = running.vmm.stopper();
     thread::spawn(move || {
         let _ = control.read(&mut [0]);
         stopper.stop();
     });
-    Account::of(vmm)
+    Account::of(running)
 }
 
 /// Opens a virtio port. They appear a moment after their driver has started, and can be opened a

@@ -4,11 +4,12 @@ use std::fs::File;
 use std::num::NonZeroU8;
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::device::Report;
+use crate::check::{Monitor, Report};
 use crate::profile::Profile;
 use crate::vmm::{Boot, Config, Vmm};
 
@@ -23,9 +24,16 @@ pub struct Plan {
 
 impl Plan {
     /// Boots the machine.
-    pub fn start(self, kernel: &Path, initramfs: &Path, serial: Vec<OwnedFd>) -> Result<Vmm> {
+    pub fn start(
+        self,
+        kernel: &Path,
+        initramfs: &Path,
+        serial: Vec<OwnedFd>,
+        monitor: Monitor,
+    ) -> Result<Running> {
+        let monitor = Arc::new(monitor);
         let open = |path: &Path| File::open(path).with_context(|| format!("cannot open {path:?}"));
-        Ok(Vmm::start(Config {
+        let vmm = Vmm::start(Config {
             boot: Boot {
                 kernel: open(kernel)?,
                 initrd: Some(open(initramfs)?),
@@ -35,8 +43,16 @@ impl Plan {
             memory: self.memory,
             serial,
             profile: self.profile,
-        })?)
+            monitor: Some(Arc::clone(&monitor)),
+        })?;
+        Ok(Running { vmm, monitor })
     }
+}
+
+/// A machine that has been started.
+pub struct Running {
+    pub vmm: Vmm,
+    pub monitor: Arc<Monitor>,
 }
 
 /// What the VMM has to say once its machine has stopped.
@@ -47,12 +63,12 @@ pub struct Account {
 }
 
 impl Account {
-    /// Waits until `vmm` has stopped.
-    pub fn of(vmm: Vmm) -> Result<Self> {
+    /// Waits until the machine has stopped.
+    pub fn of(Running { vmm, monitor }: Running) -> Result<Self> {
         let pmu = vmm.pmu().clone();
         vmm.wait()?;
         Ok(Self {
-            report: pmu.report(),
+            report: monitor.report(pmu.report()),
             notices: pmu.notices().iter().map(ToString::to_string).collect(),
         })
     }

@@ -27,6 +27,7 @@ pub use boot::Boot;
 pub use error::Error;
 pub use run::{End, Stopper, Vmm};
 
+use crate::check::Monitor;
 use crate::profile::Profile;
 use error::Context;
 use uart::Uart;
@@ -47,6 +48,8 @@ pub struct Config {
     pub serial: Vec<OwnedFd>,
     /// Its PMU. If the profile names no trap strategy, this VMM patches the guest.
     pub profile: Profile,
+    /// What checks and traces the guest's driver.
+    pub monitor: Option<Arc<Monitor>>,
 }
 
 impl Vmm {
@@ -59,6 +62,9 @@ impl Vmm {
         let vm = kvm.create_vm().context("KVM_CREATE_VM")?;
         let memory = add_memory(&vm, config.memory)?;
         let (vcpus, pmu) = arch::build(&kvm, &vm, &memory, &mut config, SIGRTMIN() + 1)?;
+        if let Some(monitor) = config.monitor {
+            pmu.observe(monitor);
+        }
         let uarts = add_uarts(&vm, config.serial)?;
         let board = run::Board::new(vm, memory, uarts, pmu)?;
         Self::run(board, vcpus, SIGRTMIN())

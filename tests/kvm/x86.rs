@@ -240,6 +240,7 @@ fn boot(entry: &u8, profile: &str, setting: &str) -> Result<Run, vmm::Error> {
         memory: 2 << 20,
         serial: vec![theirs.into()],
         profile: Profile::load(profile, &settings).unwrap(),
+        monitor: None,
     })?;
 
     let mut output = Vec::new();

@@ -5,13 +5,12 @@ use std::fs::{self, File};
 use anyhow::{Context, Result, ensure};
 
 use super::{Backend, Launch, Machine, kernel_command_line};
+use crate::check::{Finding, JsonLines, Monitor, Report};
 use crate::cli::image::kernel::Kernel;
 use crate::cli::options::{RunOptions, Target};
 use crate::cli::transport::Transport;
 use crate::cli::{host_arch, note};
-use crate::device::Report;
-use crate::rig::plan::{Account, Plan};
-use crate::vmm::Vmm;
+use crate::rig::plan::{Account, Plan, Running};
 
 /// The adapter paces interrupts. Where exits are slow, perf's own throttle would also set in, and
 /// put most samples just after the tick that lifts it.
@@ -55,18 +54,27 @@ impl Backend for Kvm {
 
     fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
         let plan = Plan::of(&launch)?;
+        let mut monitor = Monitor::default();
+        if let Some(path) = &launch.trace {
+            monitor.trace_to(JsonLines::create(path)?);
+        }
         let ports = launch.ports.into_iter().map(Into::into).collect();
         Ok(Box::new(plan.start(
             launch.kernel.quickest(),
             launch.initramfs,
             ports,
+            monitor,
         )?))
     }
 }
 
-impl Machine for Vmm {
+impl Machine for Running {
+    fn findings(&self) -> Vec<Finding> {
+        self.monitor.findings()
+    }
+
     fn stop(self: Box<Self>) -> Result<Report> {
-        self.stopper().stop();
+        self.vmm.stopper().stop();
         Ok(Account::of(*self)?.tell())
     }
 }

@@ -5,16 +5,16 @@ mod nested;
 pub mod tcg;
 
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::image::initramfs::INIT;
 use super::image::kernel::Kernel;
 use super::image::{Image, Images};
 use super::options::{Accel, RunOptions, Target};
 use super::transport::Transport;
-use crate::device::Report;
+use crate::check::{Finding, Report};
 
 /// For every guest.
 const KERNEL_ARGUMENTS: &str = concat!(
@@ -38,13 +38,17 @@ pub struct Launch<'a> {
     pub memory: u64,
     /// The machine's ends of its ports. They must close when it stops, for whatever reason.
     pub ports: Vec<UnixStream>,
+    /// Where its trace goes, if that is wanted.
+    pub trace: Option<PathBuf>,
 }
 
 /// The kernel's command line. `machine` has the back end's own arguments, `console=` among them.
 pub fn kernel_command_line(options: &RunOptions, machine: &str) -> String {
     // Printing is slow, so unless the log is wanted only warnings and worse reach the console.
     let level = if options.console.is_some() { 8 } else { 5 };
-    let ours = format!("{machine} {KERNEL_ARGUMENTS} loglevel={level} rdinit={INIT}");
+    // A debugger takes addresses from the kernel's file.
+    let kaslr = options.debug.gdb.map_or("", |_| " nokaslr");
+    let ours = format!("{machine}{kaslr} {KERNEL_ARGUMENTS} loglevel={level} rdinit={INIT}");
     [&[ours], &options.append[..]].concat().join(" ")
 }
 
@@ -64,6 +68,11 @@ pub trait Backend {
 
 /// A machine that has been started.
 pub trait Machine: Send {
+    /// The findings so far, if they can be had while it runs.
+    fn findings(&self) -> Vec<Finding> {
+        Vec::new()
+    }
+
     /// Stops the machine if it still runs, and says what its devices did.
     fn stop(self: Box<Self>) -> Result<Report>;
 }
@@ -74,6 +83,10 @@ pub fn select(
     options: &RunOptions,
     images: &mut Images,
 ) -> Result<Box<dyn Backend>> {
+    ensure!(
+        options.debug.gdb.is_none() || target.accel == Accel::Tcg,
+        "--gdb needs --accel tcg"
+    );
     match target.accel {
         Accel::Auto | Accel::Tcg => Ok(Box::new(tcg::Tcg::new(target.arch, options, images)?)),
         Accel::Kvm => Ok(Box::new(kvm::Kvm::new(target, options)?)),

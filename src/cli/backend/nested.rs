@@ -15,10 +15,11 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::tcg::Tcg;
 use super::{Backend, Launch, Machine};
+use crate::check::Report;
 use crate::cli::console::Log;
 use crate::cli::image::kernel::Kernel;
 use crate::cli::image::rig::RigFiles;
@@ -27,7 +28,6 @@ use crate::cli::options::{Accel, RunOptions, Target};
 use crate::cli::session::watch_console;
 use crate::cli::transport::Transport;
 use crate::cli::{cross, host_arch};
-use crate::device::Report;
 use crate::profile::{Arch, Kind, Profile, SourceChoice};
 use crate::rig::plan::Plan;
 use crate::rig::{self, Reply};
@@ -57,6 +57,10 @@ pub struct Nested {
 impl Nested {
     /// Finds or fetches what makes a rig for `inner`.
     pub fn new(inner: &Target, options: &RunOptions, images: &mut Images) -> Result<Self> {
+        ensure!(
+            options.debug.trace.is_none() && !options.wants_html(),
+            "--accel nested-kvm has no trace, so it takes neither --trace nor an HTML --report"
+        );
         let arch = inner.arch;
         let (pmu, modules, virtualization): (_, &[_], &[_]) = match arch {
             Arch::X86_64 => ("amd-zen4", &["kvm_amd"], &[]),
@@ -127,6 +131,7 @@ impl Backend for Nested {
             initramfs: &initramfs.path(),
             memory: OWN_MEMORY + 2 * files + inner.memory + inner.memory / 32,
             ports: ports.collect(),
+            trace: None,
         })?;
 
         let (sender, outcome) = mpsc::channel();

@@ -1,7 +1,7 @@
 //! QEMU's emulator, with the device as a plugin.
 
 use std::ffi::{OsStr, OsString};
-use std::io::{self, BufRead, BufReader, PipeReader, Write};
+use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
@@ -15,14 +15,14 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Backend, Launch, Machine, kernel_command_line};
+use crate::check::{Finding, Report};
 use crate::cli::cache::Cache;
 use crate::cli::image::kernel::Kernel;
 use crate::cli::image::qemu::Qemu;
 use crate::cli::image::{Image, Images};
 use crate::cli::options::{RunOptions, Target};
-use crate::cli::scratch::Scratch;
+use crate::cli::scratch::{self, Scratch};
 use crate::cli::transport::Transport;
-use crate::device::Report;
 use crate::profile::{Arch, Kind};
 
 const PLUGIN: &[u8] = include_bytes!(env!("VPMU_PLUGIN"));
@@ -70,8 +70,9 @@ impl Board {
     }
 }
 
-/// The arguments that give a QEMU guest `target`'s CPU and PMU.
-pub fn pmu_arguments(target: &Target, report: Option<&Path>) -> Result<Vec<OsString>> {
+/// The arguments that give a QEMU guest `target`'s CPU and PMU. `extra` has more of the plugin's
+/// options, each with its comma.
+pub fn pmu_arguments(target: &Target, extra: &OsStr) -> Result<Vec<OsString>> {
     let mut arguments = Vec::from(
         [
             "-accel",
@@ -88,9 +89,7 @@ pub fn pmu_arguments(target: &Target, report: Option<&Path>) -> Result<Vec<OsStr
             ",profile=",
             &cache.file("toml", target.profile.to_toml().as_bytes())?,
         ));
-        if let Some(report) = report {
-            plugin.push(option(",report=", report));
-        }
+        plugin.push(extra);
         for setting in &target.faults.settings {
             plugin.push(format!(",fault={setting}"));
         }
@@ -152,10 +151,25 @@ impl Backend for Tcg {
             initramfs,
             memory,
             ports,
+            trace,
         } = launch;
         let board = Board::of(self.arch);
         let report = Scratch::with(&[])?;
         let mut qemu = Command::new(&self.qemu.program);
+        let mut plugin = option(",report=", &report.path());
+        plugin.extend(trace.map(|path| option(",trace=", &path)));
+        if let Some(port) = options.debug.gdb {
+            qemu.args(["-gdb", &format!("tcp:127.0.0.1:{port}")]);
+        }
+        let mut commands = None;
+        if let Some(rule) = options.debug.break_rule(&target.profile)? {
+            // Opened by its path, either end of a pipe is the end that was asked for.
+            let pipe = scratch::path_of(&commands.insert(io::pipe()?).0);
+            plugin.push(option(&format!(",break-on={rule},monitor="), &pipe));
+            qemu.arg("-chardev")
+                .arg(option("file,id=commands,path=/dev/null,input-path=", &pipe))
+                .args(["-mon", "commands"]);
+        }
         qemu.args([
             "-nodefaults",
             "-no-user-config",
@@ -167,7 +181,7 @@ impl Backend for Tcg {
         ])
         .args(["-run-with", "exit-with-parent=on"])
         .args(board.qemu)
-        .args(pmu_arguments(target, Some(&report.path()))?)
+        .args(pmu_arguments(target, &plugin)?)
         .args([
             "-smp",
             &options.cpus.to_string(),
@@ -214,6 +228,7 @@ impl Backend for Tcg {
             child,
             silent: relay(messages),
             report,
+            _commands: commands,
         }))
     }
 }
@@ -237,9 +252,25 @@ struct Process {
     child: Child,
     silent: Receiver<()>,
     report: Option<Scratch>,
+    /// The pipe from the plugin to QEMU's monitor.
+    _commands: Option<(PipeReader, PipeWriter)>,
+}
+
+impl Process {
+    fn report(&self) -> Result<Report> {
+        let Some(report) = &self.report else {
+            return Ok(Report::default());
+        };
+        serde_json::from_slice(&fs::read(report.path())?).context("the plugin wrote no report")
+    }
 }
 
 impl Machine for Process {
+    fn findings(&self) -> Vec<Finding> {
+        // The plugin writes its report early only if it has found something.
+        self.report().unwrap_or_default().findings
+    }
+
     fn stop(mut self: Box<Self>) -> Result<Report> {
         kill_process(Pid::from_child(&self.child), Signal::TERM)?;
         if self.silent.recv_timeout(GRACE).is_err() {
@@ -247,9 +278,6 @@ impl Machine for Process {
         }
         let status = self.child.wait()?;
         ensure!(status.success(), "QEMU failed ({status})");
-        let Some(report) = &self.report else {
-            return Ok(Report::default());
-        };
-        serde_json::from_slice(&fs::read(report.path())?).context("the plugin wrote no report")
+        self.report()
     }
 }

@@ -16,8 +16,8 @@ const COUNTERS: usize = 10;
 const FIXED: [(u64, Event); 2] = [(0x02, Event::Cycles), (0x8c, Event::Instructions)];
 
 // Where a field with a bit for each counter starts, for PMC0 to 7. PMC8 and 9 are 32 bits higher.
-const PMCR0_ENABLE: u32 = 0;
-const PMCR0_PMI_ENABLE: u32 = 12;
+pub(crate) const PMCR0_ENABLE: u32 = 0;
+pub(crate) const PMCR0_PMI_ENABLE: u32 = 12;
 const PMCR1_A64_EL0: u32 = 8;
 const PMCR1_A64_EL1: u32 = 16;
 
@@ -26,16 +26,16 @@ const PMCR1_A64_EL1: u32 = 16;
 const SIGNALLING_MODES: [u8; 3] = [1, 2, 4];
 
 /// The bits of the ten counters in such a field.
-fn per_counter(register: u64, field: u32) -> u32 {
+pub(crate) fn per_counter(register: u64, field: u32) -> u32 {
     (register >> field & 0xff) as u32 | ((register >> (32 + field) & 3) as u32) << 8
 }
 
 #[bitfield(u64)]
-struct Pmcr0 {
+pub(crate) struct Pmcr0 {
     __: u8,
     #[bits(3)]
-    imode: u8,
-    iact: bool,
+    pub imode: u8,
+    pub iact: bool,
     __: u8,
     stop_on_pmi: bool,
     #[bits(9)]
@@ -74,7 +74,7 @@ impl AppleCore {
     }
 
     /// A counter's top bit, which says that it has overflowed.
-    fn overflow_bit(self) -> u32 {
+    pub(crate) fn overflow_bit(self) -> u32 {
         match self {
             Self::Icestorm | Self::Firestorm => 47,
             Self::Blizzard | Self::Avalanche => 63,
@@ -102,7 +102,7 @@ impl AppleConfig {
 }
 
 #[derive(Clone, Copy)]
-enum Register {
+pub(crate) enum Register {
     Pmcr0,
     Pmcr1,
     /// PMCR2 to PMCR4, which match addresses and opcodes, and PMCR1_EL12, the filter for a nested
@@ -116,7 +116,7 @@ enum Register {
 const PMCR1_EL12: usize = 3;
 
 impl Register {
-    fn decode(register: SystemRegister) -> Option<Self> {
+    pub(crate) fn decode(register: SystemRegister) -> Option<Self> {
         Some(match register.fields().map(usize::from) {
             [3, 1, 15, 0, 0] => Self::Pmcr0,
             [3, 1, 15, 1, 0] => Self::Pmcr1,

@@ -1,8 +1,8 @@
 //! The arm64 PMU of one vCPU, as system registers and a level-triggered interrupt.
 
-mod apple;
+pub(crate) mod apple;
 mod cpu;
-mod pmuv3;
+pub(crate) mod pmuv3;
 #[cfg(test)]
 mod tests;
 

@@ -13,7 +13,7 @@ use crate::device::{
 };
 
 /// The cycle counter's place in the registers that have a bit for each counter, and in PMSELR.
-const CYCLE: usize = 31;
+pub(crate) const CYCLE: usize = 31;
 /// PMCR.D divides cycles by 64.
 const DIVIDER_WIDTH: u32 = 6;
 
@@ -24,8 +24,8 @@ const CHAIN: u64 = 0x1e;
 const EXTENDED_EVENTS: u64 = 0x4000;
 
 #[bitfield(u64)]
-struct Pmcr {
-    e: bool,
+pub(crate) struct Pmcr {
+    pub e: bool,
     p: bool,
     c: bool,
     d: bool,
@@ -133,14 +133,14 @@ impl Pmuv3Config {
 
 /// The registers that have a bit for each counter, and an address each to set and to clear it.
 #[derive(Clone, Copy)]
-enum Bits {
+pub(crate) enum Bits {
     Pmcnten,
     Pminten,
     Pmovs,
 }
 
 #[derive(Clone, Copy)]
-enum Register {
+pub(crate) enum Register {
     Pmcr,
     Set(Bits),
     Clear(Bits),
@@ -158,7 +158,7 @@ enum Register {
 }
 
 impl Register {
-    fn decode(register: SystemRegister) -> Option<Self> {
+    pub(crate) fn decode(register: SystemRegister) -> Option<Self> {
         let index = usize::from(register.0 & 31);
         Some(match register.fields() {
             [3, 3, 9, 12, 0] => Self::Pmcr,

@@ -136,6 +136,9 @@ pub enum Item {
     TableEntry(u64),
     /// The sampler's read of the flags in the trailer of the block at this address.
     Trailer(u64),
+    /// A compare-and-swap, by the alert's handler, on the trailer of the block at this address: a
+    /// read of the flags that it finds. The back end reports it, and it cannot be perturbed.
+    TrailerSwap(u64),
     /// A read of the interruption parameter, as a measurement alert is delivered.
     Alert,
 }

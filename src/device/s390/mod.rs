@@ -4,10 +4,10 @@
 mod counters;
 mod cpu;
 mod port;
-mod ring;
-mod sampling;
+pub(crate) mod ring;
+pub(crate) mod sampling;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::sync::Arc;
 

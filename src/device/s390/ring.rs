@@ -11,10 +11,10 @@ use super::port::Port;
 use super::{Alerts, Item, Processor, Space};
 
 /// The size of a block, and the boundary that no table crosses.
-const PAGE: u64 = 4096;
+pub(crate) const PAGE: u64 = 4096;
 const TABLE_ENTRY: u64 = 8;
 /// Where a block's trailer starts.
-pub(super) const TRAILER: u64 = PAGE - 64;
+pub(crate) const TRAILER: u64 = PAGE - 64;
 const OVERFLOW_COUNT: u64 = TRAILER + 8;
 const TIMESTAMP: u64 = TRAILER + 16;
 /// The prefix areas are out of bounds, so a null pointer cannot have them overwritten.
@@ -27,8 +27,8 @@ const INCORRECT: Alerts = Alerts::INCORRECT_TABLE_ENTRY;
 
 /// The first doubleword of a trailer.
 #[bitfield(u64, order = Msb)]
-struct TrailerFlags {
-    full: bool,
+pub(crate) struct TrailerFlags {
+    pub full: bool,
     alert_request: bool,
     /// The timestamp is in the format of STORE CLOCK EXTENDED.
     extended_timestamp: bool,

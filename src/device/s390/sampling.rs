@@ -20,7 +20,7 @@ const SHORTEST_INTERVAL: u32 = 100;
 /// How many overdue samples one late poll makes up for. Older ones are lost.
 pub(super) const MOST_OVERDUE: u64 = 1024;
 
-const BASIC: u8 = 0b10;
+pub(crate) const BASIC: u8 = 0b10;
 const DIAGNOSTIC: u8 = 0b01;
 
 const CYCLES: Selection = Selection {
@@ -49,17 +49,17 @@ struct Information {
 
 /// The first doubleword of LSCTL's block. Each pair of bits is [`BASIC`] and [`DIAGNOSTIC`].
 #[bitfield(u64, order = Msb)]
-struct Controls {
+pub(crate) struct Controls {
     /// Asks for blocks of 1 MiB, which this model lacks.
     maximum_buffer: bool,
     #[bits(53)]
     __: u64,
     #[bits(2)]
-    enabled: u8,
+    pub enabled: u8,
     #[bits(6)]
     __: u8,
     #[bits(2)]
-    active: u8,
+    pub active: u8,
 }
 
 /// The first doubleword of a basic-sampling data entry.

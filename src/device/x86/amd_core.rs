@@ -15,13 +15,13 @@ const EXTENDED_COUNTERS: u8 = 6;
 const MAX_COUNTERS: usize = EXTENDED_COUNTERS as usize;
 
 /// PerfEvtSel0 to 3, then PerfCtr0 to 3.
-const LEGACY: RangeInclusive<u32> = 0xc001_0000..=0xc001_0007;
+pub(crate) const LEGACY: RangeInclusive<u32> = 0xc001_0000..=0xc001_0007;
 /// Pairs of PerfEvtSel and PerfCtr, for as many counters as CPUID can announce.
-const EXTENDED: RangeInclusive<u32> = 0xc001_0200..=0xc001_021f;
-const GLOBAL_STATUS: u32 = 0xc000_0300;
-const GLOBAL_CTL: u32 = 0xc000_0301;
-const GLOBAL_STATUS_CLR: u32 = 0xc000_0302;
-const GLOBAL_STATUS_SET: u32 = 0xc000_0303;
+pub(crate) const EXTENDED: RangeInclusive<u32> = 0xc001_0200..=0xc001_021f;
+pub(crate) const GLOBAL_STATUS: u32 = 0xc000_0300;
+pub(crate) const GLOBAL_CTL: u32 = 0xc000_0301;
+pub(crate) const GLOBAL_STATUS_CLR: u32 = 0xc000_0302;
+pub(crate) const GLOBAL_STATUS_SET: u32 = 0xc000_0303;
 pub(super) const MSR_RANGES: [RangeInclusive<u32>; 3] =
     [LEGACY, EXTENDED, GLOBAL_STATUS..=GLOBAL_STATUS_SET];
 
@@ -30,7 +30,7 @@ const PERF_CTR_EXT_CORE: u32 = 1 << 23;
 pub(super) const PERF_MON_LEAF: u32 = 0x8000_0022;
 
 #[bitfield(u64)]
-struct PerfEvtSel {
+pub(crate) struct PerfEvtSel {
     event_select_low: u8,
     unit_mask: u8,
     usr: bool,
@@ -39,7 +39,7 @@ struct PerfEvtSel {
     __: bool,
     int: bool,
     __: bool,
-    en: bool,
+    pub en: bool,
     inv: bool,
     cnt_mask: u8,
     #[bits(4)]
@@ -62,7 +62,7 @@ impl PerfEvtSel {
         .with_inv(true)
         .with_cnt_mask(0xff)
         .into_bits();
-    const DEFINED: u64 = Self::from_bits(Self::CODE)
+    pub(crate) const DEFINED: u64 = Self::from_bits(Self::CODE)
         .with_usr(true)
         .with_os(true)
         .with_int(true)

@@ -18,7 +18,7 @@ use crate::device::{Event, EventMap, Outcome, SharedEvent};
 const MAX_COUNT: u64 = (1 << 48) - 1;
 /// A UMC counter stops at its highest count and sets this bit. The others wrap.
 const UMC_OVERFLOW: u64 = 1 << 48;
-const ENABLE: u64 = 1 << 22;
+pub(crate) const ENABLE: u64 = 1 << 22;
 const UMC_ENABLE: u64 = 1 << 31;
 
 const L3_COUNTERS: u32 = 6;
@@ -28,9 +28,9 @@ const COUNTERS_PER_UMC: u32 = 4;
 const MAX_CHANNELS: u8 = 12;
 
 // Pairs of a control register and a counter.
-const L3: RangeInclusive<u32> = 0xc001_0230..=0xc001_023b;
-const DF: RangeInclusive<u32> = 0xc001_0240..=0xc001_025f;
-const UMC: RangeInclusive<u32> = 0xc001_0800..=0xc001_085f;
+pub(crate) const L3: RangeInclusive<u32> = 0xc001_0230..=0xc001_023b;
+pub(crate) const DF: RangeInclusive<u32> = 0xc001_0240..=0xc001_025f;
+pub(crate) const UMC: RangeInclusive<u32> = 0xc001_0800..=0xc001_085f;
 pub(super) const MSR_RANGES: [RangeInclusive<u32>; 3] = [L3, DF, UMC];
 
 // The bits of each control register that make up `perf`'s raw code.
@@ -92,7 +92,7 @@ impl L3Layout {
         }
     }
 
-    fn lanes(self, control: u64) -> u16 {
+    pub(crate) fn lanes(self, control: u64) -> u16 {
         let (masks, ids) = (Masks::from_bits(control), Ids::from_bits(control));
         lanes(|lane| match self {
             Self::Masks => masks.slice_mask() >> (lane % 4) & 1 != 0,
@@ -100,7 +100,7 @@ impl L3Layout {
         })
     }
 
-    fn selects(self, control: u64, (core, thread): (usize, usize)) -> bool {
+    pub(crate) fn selects(self, control: u64, (core, thread): (usize, usize)) -> bool {
         let (masks, ids) = (Masks::from_bits(control), Ids::from_bits(control));
         match self {
             Self::Masks => masks.thread_mask() >> (2 * (core % 4) + thread) & 1 != 0,

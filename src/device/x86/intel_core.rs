@@ -20,20 +20,20 @@ const ARCHITECTURAL_EVENTS: [u64; 7] = [0x003c, 0x00c0, 0x013c, 0x4f2e, 0x412e, 
 /// The events that count what each OFFCORE_RSP describes: up to Ice Lake, and after it.
 const OFFCORE_EVENTS: [[u64; 2]; 2] = [[0x01b7, 0x012a], [0x01bb, 0x012b]];
 
-const PMC: RangeInclusive<u32> = 0xc1..=0xc8;
-const PERFEVTSEL: RangeInclusive<u32> = 0x186..=0x18d;
-const OFFCORE_RSP: RangeInclusive<u32> = 0x1a6..=0x1a7;
-const DEBUGCTL: u32 = 0x1d9;
-const FIXED_CTR: RangeInclusive<u32> = 0x309..=0x30b;
-const PERF_CAPABILITIES: u32 = 0x345;
-const FIXED_CTR_CTRL: u32 = 0x38d;
-const GLOBAL_STATUS: u32 = 0x38e;
-const GLOBAL_CTRL: u32 = 0x38f;
-const GLOBAL_STATUS_RESET: u32 = 0x390;
-const GLOBAL_STATUS_SET: u32 = 0x391;
-const GLOBAL_INUSE: u32 = 0x392;
+pub(crate) const PMC: RangeInclusive<u32> = 0xc1..=0xc8;
+pub(crate) const PERFEVTSEL: RangeInclusive<u32> = 0x186..=0x18d;
+pub(crate) const OFFCORE_RSP: RangeInclusive<u32> = 0x1a6..=0x1a7;
+pub(crate) const DEBUGCTL: u32 = 0x1d9;
+pub(crate) const FIXED_CTR: RangeInclusive<u32> = 0x309..=0x30b;
+pub(crate) const PERF_CAPABILITIES: u32 = 0x345;
+pub(crate) const FIXED_CTR_CTRL: u32 = 0x38d;
+pub(crate) const GLOBAL_STATUS: u32 = 0x38e;
+pub(crate) const GLOBAL_CTRL: u32 = 0x38f;
+pub(crate) const GLOBAL_STATUS_RESET: u32 = 0x390;
+pub(crate) const GLOBAL_STATUS_SET: u32 = 0x391;
+pub(crate) const GLOBAL_INUSE: u32 = 0x392;
 /// The full-width aliases of the general counters.
-const A_PMC: RangeInclusive<u32> = 0x4c1..=0x4c8;
+pub(crate) const A_PMC: RangeInclusive<u32> = 0x4c1..=0x4c8;
 pub(super) const MSR_RANGES: [RangeInclusive<u32>; 8] = [
     PMC,
     PERFEVTSEL,
@@ -46,7 +46,7 @@ pub(super) const MSR_RANGES: [RangeInclusive<u32>; 8] = [
 ];
 
 pub(super) const PERF_MON_LEAF: u32 = 0xa;
-const RDPMC_FIXED: u32 = 1 << 30;
+pub(crate) const RDPMC_FIXED: u32 = 1 << 30;
 const FULL_WIDTH_WRITES: u64 = 1 << 13;
 
 // IA32_DEBUGCTL. LBR and BTF are kept, but nothing records branches.

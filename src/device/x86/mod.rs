@@ -1,13 +1,13 @@
 //! The x86 PMUs, as CPUID, MSRs, `RDPMC` and the performance-monitoring interrupt.
 
-mod amd_core;
-mod amd_uncore;
+pub(crate) mod amd_core;
+pub(crate) mod amd_uncore;
 mod bank;
 mod config;
 mod cpu;
-mod intel_core;
+pub(crate) mod intel_core;
 mod package;
-mod rdt;
+pub(crate) mod rdt;
 #[cfg(test)]
 mod tests;
 mod topology;

@@ -71,6 +71,11 @@ impl Package {
         &self.wiring.topology
     }
 
+    /// What its devices count from.
+    pub fn source(&self) -> &dyn CacheSource {
+        &*self.wiring.source
+    }
+
     /// Follows a reset of the machine.
     pub fn reset(&self) {
         self.uncore.iter().for_each(AmdUncore::reset);

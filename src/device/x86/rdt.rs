@@ -14,10 +14,10 @@ use super::package::Wiring;
 use super::{Cpuid, Flaw, GP};
 use crate::device::{CacheGeometry, MAX_CLASSES, MAX_RMIDS, Outcome, SharedEvent};
 
-const QM_EVTSEL: u32 = 0xc8d;
-const QM_CTR: u32 = 0xc8e;
-const PQR_ASSOC: u32 = 0xc8f;
-const L3_MASK: RangeInclusive<u32> = 0xc90..=0xc9f;
+pub(crate) const QM_EVTSEL: u32 = 0xc8d;
+pub(crate) const QM_CTR: u32 = 0xc8e;
+pub(crate) const PQR_ASSOC: u32 = 0xc8f;
+pub(crate) const L3_MASK: RangeInclusive<u32> = 0xc90..=0xc9f;
 pub(super) const MSR_RANGE: RangeInclusive<u32> = QM_EVTSEL..=*L3_MASK.end();
 
 const MONITORING_LEAF: u32 = 0xf;
@@ -31,16 +31,16 @@ const ERROR: u64 = 1 << 63;
 
 // QM_EVTSEL's events. With one node, all bandwidth is local.
 const OCCUPANCY: u8 = 1;
-const TOTAL_BANDWIDTH: u8 = 2;
-const LOCAL_BANDWIDTH: u8 = 3;
+pub(crate) const TOTAL_BANDWIDTH: u8 = 2;
+pub(crate) const LOCAL_BANDWIDTH: u8 = 3;
 
 #[bitfield(u64)]
-struct QmEvtSel {
-    event: u8,
+pub(crate) struct QmEvtSel {
+    pub event: u8,
     #[bits(24)]
     reserved_low: u32,
     #[bits(10)]
-    rmid: u16,
+    pub rmid: u16,
     #[bits(22)]
     reserved_high: u32,
 }
@@ -77,7 +77,7 @@ impl RdtConfig {
         Ok(())
     }
 
-    fn lines_per_unit(&self) -> u64 {
+    pub(crate) fn lines_per_unit(&self) -> u64 {
         (u64::from(self.unit_bytes) / CacheGeometry::LINE_BYTES).max(1)
     }
 

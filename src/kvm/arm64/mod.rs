@@ -19,6 +19,7 @@ use super::error::{During, Error};
 use super::machine::{self, Machine};
 use super::patch::{FORWARDED, Patch};
 use super::{GuestRam, Notice};
+use crate::check::Monitor;
 use crate::device::arm64::{Config, Direction, Level, Move, PPI, Pmu, SystemRegister};
 use crate::device::{Outcome, Report};
 use crate::profile::{Arch, Kind, Profile};
@@ -135,6 +136,12 @@ impl VmPmu {
             compatible: self.config.compatible()?,
             interrupts: [GIC_PPI, PPI, LEVEL_HIGH],
         })
+    }
+
+    /// Has `monitor` check and trace the vCPUs that are attached from now on. Only the first call
+    /// counts.
+    pub fn observe(&self, monitor: Arc<Monitor>) {
+        self.machine.monitor.get_or_init(|| monitor);
     }
 
     /// Gives its PMU to `vcpu`, which is initialised and was the machine's `index`th, counted from

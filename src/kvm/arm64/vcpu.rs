@@ -10,8 +10,8 @@ use kvm_ioctls::VcpuFd;
 
 use super::registers::Register;
 use super::{KHZ, VmPmu};
-use crate::device::Outcome;
 use crate::device::arm64::{Direction, INTID, Level, Move, Pmu, SystemRegister};
+use crate::device::{Outcome, Site};
 use crate::kvm::Metrics;
 use crate::kvm::error::{During, Error};
 use crate::kvm::meter::Meter;
@@ -36,6 +36,9 @@ pub struct VcpuPmu {
 impl VcpuPmu {
     pub(super) fn new(vm: &VmPmu, vcpu: VcpuFd, index: u32) -> Result<Self, Error> {
         let (high, low) = (index >> 8, index & KVM_ARM_IRQ_VCPU_MASK);
+        let mut device = Pmu::new(&vm.config, Arc::clone(&vm.machine.tally));
+        device.seams.observer =
+            (vm.machine.monitor.get()).map(|monitor| monitor.arm64(index as usize, &vm.config));
         Ok(Self {
             vm: vm.clone(),
             meter: Meter::new(Arc::clone(&vm.machine), &vcpu, KHZ)?,
@@ -44,7 +47,7 @@ impl VcpuPmu {
                 | low << KVM_ARM_IRQ_VCPU_SHIFT
                 | INTID,
             asserted: false,
-            device: Pmu::new(&vm.config, Arc::clone(&vm.machine.tally)),
+            device,
             vcpu,
         })
     }
@@ -103,6 +106,7 @@ impl VcpuPmu {
             Register::X0.set(&self.vcpu, x0 & !forwarded)?;
         }
         self.perform(trap.access)?;
+        (self.device.seams).locate(|| Site::at(trap.resume.wrapping_sub(4)));
         Register::PC.set(&self.vcpu, trap.resume)?;
         Ok(true)
     }

@@ -22,6 +22,7 @@ pub use vcpu::VcpuPmu;
 use super::error::{During, Error};
 use super::machine::{self, Machine};
 use super::{GuestRam, Notice};
+use crate::check::Monitor;
 use crate::device::{Report, x86};
 use crate::profile::{Arch, Kind, Profile};
 use packages::Packages;
@@ -123,6 +124,12 @@ impl VmPmu {
     /// Announces the PMU in a vCPU's CPUID. It is the last step before `KVM_SET_CPUID2`.
     pub fn amend_cpuid(&self, cpuid: &mut Vec<CpuidEntry>) {
         cpuid::amend(&self.config, &self.packages.topology, cpuid);
+    }
+
+    /// Has `monitor` check and trace the vCPUs that are attached from now on. Only the first call
+    /// counts.
+    pub fn observe(&self, monitor: Arc<Monitor>) {
+        self.machine.monitor.get_or_init(|| monitor);
     }
 
     /// Gives `vcpu`, whose CPUID is set, its PMU. Call it on the thread that runs that vCPU, and no

@@ -12,8 +12,8 @@ use zerocopy::IntoBytes;
 use super::hook::{self, Hook};
 use super::packages::Shared;
 use super::{CpuidEntry, VmPmu, cpuid};
-use crate::device::Outcome;
 use crate::device::x86::{Lvt, Pmu};
+use crate::device::{Outcome, Site};
 use crate::kvm::Metrics;
 use crate::kvm::error::{During, Error};
 use crate::kvm::machine::Machine;
@@ -43,13 +43,17 @@ impl VcpuPmu {
         let cpuid = vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES);
         let cpuid = cpuid.during("KVM_GET_CPUID2")?;
         let cpuid: Vec<CpuidEntry> = cpuid.as_slice().iter().map(Into::into).collect();
-        let (shared, place) = (vm.packages).join(cpuid::apic_id(&cpuid), &vm.config, &vm.machine);
+        let apic_id = cpuid::apic_id(&cpuid);
+        let (shared, place) = vm.packages.join(apic_id, &vm.config, &vm.machine);
+        let mut device = Pmu::new(&vm.config, Arc::clone(&vm.machine.tally))
+            .in_package(Arc::clone(&shared.package), place);
+        device.seams.observer = (vm.machine.monitor.get())
+            .map(|monitor| monitor.x86(apic_id as usize, &vm.config, &shared.package));
         Ok(Self {
             machine: Arc::clone(&vm.machine),
             meter: Meter::new(Arc::clone(&vm.machine), &vcpu, khz)?,
             hook: Hook::default(),
-            device: Pmu::new(&vm.config, Arc::clone(&vm.machine.tally))
-                .in_package(Arc::clone(&shared.package), place),
+            device,
             shared,
             vcpu,
         })
@@ -80,6 +84,10 @@ impl VcpuPmu {
     pub fn after_run(&mut self, succeeded: bool) -> Result<bool, Error> {
         self.meter.leave(succeeded, || activity(&self.vcpu))?;
         let handled = succeeded && self.handle_exit()?;
+        if handled {
+            let rip = || self.vcpu.get_regs().map_or(0, |registers| registers.rip);
+            self.device.seams.locate(|| Site::at(rip()));
+        }
         self.meter.metrics.exits += u64::from(handled);
         Ok(handled)
     }

@@ -14,7 +14,7 @@ use super::cpu::Cpu;
 use super::target::{Context, Discontinuity, Flow, PAGE_OFFSET, Target};
 use super::{plugin, vcpu};
 use crate::device::arm64::{Config, Direction, Level, Move, Pmu, SystemRegister};
-use crate::device::{Demand, Event, Exception, Modes, Outcome, Tally};
+use crate::device::{Demand, Event, Exception, Modes, Outcome, Site, Tally};
 use board::{Board, Line};
 use registers::{PSTATE_SS, Registers};
 
@@ -70,6 +70,7 @@ impl Arm64 {
     fn reset(&mut self, cpu: &mut Cpu, pc: u64) {
         self.pmu = Pmu::new(self.config, Arc::clone(&self.tally))
             .perturbed(plugin().faults.perturbation(self.index));
+        self.pmu.seams.observer = Some(plugin().monitor.arm64(self.index, self.config));
         let Some(compatible) = self.config.compatible() else {
             return;
         };
@@ -184,6 +185,10 @@ impl Target for Arm64 {
         let runs = token & ALONE == 0 || !self.registers.step_is_pending(context.cpu, pstate);
         let access: Option<Move> = Move::decode(word).filter(|_| runs);
         let done = access.and_then(|access| Some((access, self.access(context, access, level)?)));
+        self.pmu.seams.locate(|| Site {
+            user: level == Level::El0,
+            ..Site::at(pc)
+        });
         self.update_line(context.cpu);
         let Some((access, value)) = done else {
             return Flow::Continue;

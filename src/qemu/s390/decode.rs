@@ -33,6 +33,8 @@ pub enum Kind {
     Lpswe,
     /// It ends its block, and may enable the CPU for an alert.
     Unmask,
+    /// COMPARE DOUBLE AND SWAP, of 16 bytes.
+    Cdsg,
     Sigp,
     /// DIAGNOSE 0x308, which loads a new program.
     DiagnoseIpl,
@@ -110,9 +112,19 @@ impl Hook {
             0xb2b2 => Kind::Lpswe,
             // SSM, STOSM, LCTL and LCTLG.
             0x8000 | 0xad00 | 0xb700 | 0xeb2f => Kind::Unmask,
+            0xeb3e => Kind::Cdsg,
             0xae00 => Kind::Sigp,
             0x8300 if self.field(16, 16) == 0x308 => Kind::DiagnoseIpl,
             _ => Kind::Other,
+        }
+    }
+
+    /// Whether it loads a PSW or system mask, or turns on the external mask.
+    pub fn may_enable_external(self) -> bool {
+        match self.opcode() {
+            0x8000 | 0x8200 | 0xb2b2 => true,
+            0xad00 => self.field(15, 1) != 0,
+            _ => false,
         }
     }
 
@@ -144,7 +156,7 @@ pub fn decode(instructions: &mut [Instruction], mask: PswMask) {
             Kind::Measurement(_) => (true, false),
             Kind::Stfle => (reachable, false),
             Kind::Lpp | Kind::Sigp | Kind::DiagnoseIpl => (supervisor, false),
-            Kind::StoreClock => (false, supervisor && reachable),
+            Kind::StoreClock | Kind::Cdsg => (false, supervisor && reachable),
             Kind::Lpsw | Kind::Lpswe | Kind::Unmask => (false, supervisor),
             Kind::Other => (false, false),
         };

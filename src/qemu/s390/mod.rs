@@ -17,8 +17,9 @@ use super::block::Instruction;
 use super::cpu::{Cpu, Space};
 use super::plugin;
 use super::target::{Context, Discontinuity, Flow, NEXT_BLOCK, PAGE_OFFSET, Target};
-use crate::device::s390::{self, Alerts, Config, Pmu, Processor, Psw};
-use crate::device::{Demand, Modes, Outcome, Source, Tally};
+use crate::device::s390::ring::TRAILER;
+use crate::device::s390::{self, Alerts, Config, Item, Pmu, Processor, Psw};
+use crate::device::{Access, Demand, Modes, Outcome, Register, Site, Source, Tally};
 use decode::{Hook, Kind};
 use machine::{Clock, Registers, Shadow, View, lowcore};
 use trap::Trap;
@@ -52,6 +53,8 @@ pub struct S390 {
     wants_block: bool,
     /// The block being translated is the target of an EXECUTE.
     translating_target: bool,
+    /// An alert has been delivered, and the CPU has stayed disabled since.
+    in_handler: bool,
 }
 
 impl S390 {
@@ -61,11 +64,14 @@ impl S390 {
         index: usize,
         cpu: &Cpu,
     ) -> Result<Self, String> {
+        let mut pmu =
+            Pmu::new(config, Arc::clone(tally)).perturbed(plugin().faults.perturbation(index));
+        pmu.seams.observer = Some(plugin().monitor.s390(index, config));
         Ok(Self {
             config,
             index,
             registers: Registers::find(cpu)?,
-            pmu: Pmu::new(config, Arc::clone(tally)).perturbed(plugin().faults.perturbation(index)),
+            pmu,
             shadow: Shadow {
                 clock: Clock::at(0),
                 program_parameter: 0,
@@ -75,6 +81,7 @@ impl S390 {
             wants_clock: false,
             wants_block: false,
             translating_target: false,
+            in_handler: false,
         })
     }
 
@@ -131,6 +138,8 @@ impl S390 {
             return Flow::Continue;
         }
         let identification = u64::from(self.pmu.take_alert()) << 32 | u64::from(Alerts::CODE);
+        self.pmu.seams.locate(|| Site::at(old.address));
+        self.in_handler = true;
         let (identification, old) = (identification.to_be_bytes(), machine::psw_image(old));
         registers.write_low(cpu, lowcore::EXTERNAL_PARAMETER, &identification);
         registers.write_low(cpu, lowcore::EXTERNAL_OLD_PSW, old.as_bytes());
@@ -154,6 +163,26 @@ impl S390 {
         match image.map(machine::psw) {
             Some(psw) if psw.mask.wait() => self.deliver(cpu, psw),
             _ => Flow::Continue,
+        }
+    }
+
+    /// Shows the observer a compare-and-swap at `offset` in its page, if that is on a trailer.
+    fn report_swap(&mut self, cpu: &mut Cpu, hook: Hook, offset: u64) {
+        let address: u64 = self.registers.operand(cpu, hook);
+        if address & PAGE_OFFSET == TRAILER
+            && let Some(block) = cpu.page_of(address)
+            && let Some(flags) = cpu.read::<U64>(Space::Virtual, address)
+        {
+            self.pmu.seams.observe(Access {
+                register: Register::S390(Item::TrailerSwap(block)),
+                written: None,
+                outcome: Outcome::Done(flags.get()),
+            });
+            // The PSW's address lags, but stays in the page.
+            let pswa = self.registers.pswa;
+            self.pmu
+                .seams
+                .locate(|| Site::at(cpu.get(pswa) & !PAGE_OFFSET | offset));
         }
     }
 
@@ -181,6 +210,14 @@ impl S390 {
         let outcome = self.with_pmu(context, next, |pmu, cpu, source| {
             pmu.execute(trap.instruction, cpu, source)
         });
+        let length = if matches!(trap.instruction, s390::Instruction::Stcctm { .. }) {
+            6
+        } else {
+            4
+        };
+        self.pmu
+            .seams
+            .locate(|| Site::at(next.address.wrapping_sub(length)));
         self.wants_clock |= matches!(trap.instruction, s390::Instruction::Lsctl(_));
         self.wants_block |= self.pmu.alert_pending();
         match outcome {
@@ -212,11 +249,13 @@ impl Target for S390 {
         }
     }
 
-    fn hook(&mut self, context: &mut Context, _: u64, token: u64) -> Flow {
+    fn hook(&mut self, context: &mut Context, offset: u64, token: u64) -> Flow {
         self.follow_reset(context);
         self.finish_store(context.cpu);
         let (hook, cpu, registers) = (Hook::from_bits(token), &mut *context.cpu, &self.registers);
+        self.in_handler &= !hook.may_enable_external();
         match hook.kind() {
+            Kind::Cdsg if self.in_handler => self.report_swap(cpu, hook, offset),
             Kind::Measurement(mnemonic) => {
                 self.trap = Some(Trap::new(cpu, registers, mnemonic, hook));
             }
@@ -257,11 +296,16 @@ impl Target for S390 {
         self.finish_store(context.cpu);
         let mask = self.registers.mask(context.cpu);
         self.with_pmu(context, Psw { mask, address }, Pmu::poll);
+        self.pmu.seams.locate(|| Site::at(address));
         self.deliver(context.cpu, Psw { mask, address })
     }
 
     fn awaits_landing(&self) -> bool {
-        self.trap.is_some() || self.store.is_some() || self.wants_clock || self.pmu.alert_pending()
+        self.trap.is_some()
+            || self.store.is_some()
+            || self.wants_clock
+            || self.pmu.alert_pending()
+            || self.in_handler
     }
 
     fn landing(&mut self, context: &mut Context, address: u64) -> Flow {

@@ -17,7 +17,7 @@ use super::memory::Caches;
 use super::plugin;
 use super::target::{Context, Discontinuity, Flow, NEXT_BLOCK, PAGE_OFFSET, Target};
 use crate::device::x86::{Config, Cpuid, Package, Pmu, Topology, rdpmc_allowed};
-use crate::device::{Demand, Modes, Outcome, Tally};
+use crate::device::{Demand, Modes, Outcome, Site, Tally};
 use crate::profile::{Arch, Profile};
 use crate::source::tcg;
 use apic::Apic;
@@ -119,9 +119,7 @@ impl X86 {
             tally: Arc::clone(tally),
             package: Arc::clone(package),
             index,
-            pmu: Pmu::new(config, Arc::clone(tally))
-                .in_package(Arc::clone(package), index)
-                .perturbed(plugin().faults.perturbation(index)),
+            pmu: Self::fresh_pmu(config, tally, package, index),
             apic: Apic::default(),
             vmrun: None,
             resets: 0,
@@ -133,13 +131,19 @@ impl X86 {
         })
     }
 
+    fn fresh_pmu(config: &Config, tally: &Arc<Tally>, package: &Arc<Package>, index: usize) -> Pmu {
+        let mut pmu = Pmu::new(config, Arc::clone(tally))
+            .in_package(Arc::clone(package), index)
+            .perturbed(plugin().faults.perturbation(index));
+        pmu.seams.observer = Some(plugin().monitor.x86(index, config, package));
+        pmu
+    }
+
     fn follow_reset(&mut self) {
         let resets = RESETS.load(Relaxed);
         if resets != self.resets {
             (self.resets, self.apic, self.vmrun) = (resets, Apic::default(), None);
-            self.pmu = Pmu::new(self.config, Arc::clone(&self.tally))
-                .in_package(Arc::clone(&self.package), self.index)
-                .perturbed(plugin().faults.perturbation(self.index));
+            self.pmu = Self::fresh_pmu(self.config, &self.tally, &self.package, self.index);
         }
     }
 
@@ -342,6 +346,14 @@ impl Target for X86 {
                     fixup,
                     next,
                     needs_block: completes && hook.ends_block,
+                }
+            });
+            let (cpu, registers) = (&mut *context.cpu, self.registers);
+            self.pmu.seams.locate(|| {
+                let stack: u64 = cpu.get(registers.rsp);
+                Site {
+                    stack_top: cpu.read(Space::Virtual, stack),
+                    ..Site::at(cpu.get(registers.rip) & !PAGE_OFFSET | offset)
                 }
             });
             self.deliver_pmi(context.cpu);

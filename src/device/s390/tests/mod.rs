@@ -9,10 +9,10 @@ use crate::device::testing::Work;
 use crate::device::{Access, Modes, Observer, Perturbation, Sampling};
 use crate::profile::Profile;
 
-const PAGE: u64 = 4096;
+pub(crate) const PAGE: u64 = 4096;
 const STORAGE: u64 = 16 * PAGE;
 /// Where the tests keep an instruction's storage operand.
-const OPERAND: u64 = 2 * PAGE;
+pub(crate) const OPERAND: u64 = 2 * PAGE;
 const TOD: u64 = 0xd8a1_b2c3_d4e5_f607;
 
 /// A CPU whose instruction address is the number of cycles that it has run.
@@ -76,15 +76,15 @@ impl Processor for Cpu {
     }
 }
 
-struct Rig {
-    pmu: Pmu,
+pub(crate) struct Rig {
+    pub(crate) pmu: Pmu,
     cpu: Cpu,
     work: Work,
     tally: Arc<Tally>,
 }
 
 impl Rig {
-    fn new(overrides: &[&str]) -> Self {
+    pub(crate) fn new(overrides: &[&str]) -> Self {
         let overrides: Vec<String> = overrides.iter().map(|text| text.to_string()).collect();
         Self::of(&Profile::load("s390-z15", &overrides).unwrap().s390)
     }
@@ -106,7 +106,7 @@ impl Rig {
         }
     }
 
-    fn get(&mut self, address: u64) -> u64 {
+    pub(crate) fn get(&mut self, address: u64) -> u64 {
         u64::from_be_bytes(self.cpu.bytes(address, 8).unwrap().try_into().unwrap())
     }
 
@@ -114,7 +114,7 @@ impl Rig {
         std::array::from_fn(|index| self.get(address + 8 * index as u64))
     }
 
-    fn put(&mut self, address: u64, words: &[u64]) {
+    pub(crate) fn put(&mut self, address: u64, words: &[u64]) {
         let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_be_bytes()).collect();
         assert!(self.cpu.write(Space::Logical, address, &bytes));
     }
@@ -133,26 +133,26 @@ impl Rig {
 
     /// Executes an instruction with that storage operand, and returns its condition code.
     #[track_caller]
-    fn load(&mut self, instruction: fn(u64) -> Instruction, operand: &[u64]) -> u8 {
+    pub(crate) fn load(&mut self, instruction: fn(u64) -> Instruction, operand: &[u64]) -> u8 {
         self.put(OPERAND, operand);
         self.complete(instruction(OPERAND)).condition_code.unwrap()
     }
 
     /// Executes a query, which leaves the condition code alone, and returns its block.
-    fn query(&mut self, instruction: fn(u64) -> Instruction) -> [u64; 8] {
+    pub(crate) fn query(&mut self, instruction: fn(u64) -> Instruction) -> [u64; 8] {
         self.put(OPERAND, &[u64::MAX; 8]);
         assert_eq!(self.complete(instruction(OPERAND)), Completion::default());
         self.words(OPERAND)
     }
 
     /// Runs for an even number of cycles, and polls.
-    fn run(&mut self, mode: Modes, cycles: u64) {
+    pub(crate) fn run(&mut self, mode: Modes, cycles: u64) {
         self.work.run(mode, cycles / 2);
         self.cpu.cycles += cycles;
         self.pmu.poll(&mut self.cpu, &mut self.work);
     }
 
-    fn alert(&mut self) -> Option<Alerts> {
+    pub(crate) fn alert(&mut self) -> Option<Alerts> {
         self.pmu
             .alert_pending()
             .then(|| Alerts::from_bits_retain(self.pmu.take_alert()))
