@@ -54,7 +54,7 @@ pub enum Error {
     /// The kernel's image cannot be patched, and was left as it is.
     #[cfg(target_arch = "aarch64")]
     #[error("cannot give this kernel a PMU on KVM: {0}")]
-    Refused(#[from] super::Refusal),
+    Refused(super::Refusal),
     /// A vCPU had to be stopped, but its thread never called `after_run`.
     #[error("a vCPU did not stop when kicked; is the kick signal blocked in its thread?")]
     VcpuDidNotStop,

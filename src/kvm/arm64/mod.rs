@@ -116,9 +116,10 @@ impl VmPmu {
         };
         let mut patch = Patch::default();
         if config.compatible().is_some() {
-            patch = Patch::plan(&*machine.memory, kernel, needs_trap(&config))?;
+            let memory = &*machine.memory;
+            patch = Patch::plan(memory, kernel, needs_trap(&config)).map_err(Error::Refused)?;
             forward_hypercalls(&machine.vm)?;
-            patch.apply(&*machine.memory)?;
+            patch.apply(memory).map_err(Error::Refused)?;
         }
         Ok(Self {
             machine: Arc::new(machine),
