@@ -1,7 +1,7 @@
 # shellcheck shell=sh
 # shellcheck disable=SC2034 # the tests use these
-# Each script here provokes one fault at its default value, and fails without it. The FAULT_
-# variables hold the fault's own declaration of what a correct driver does.
+# Each script here provokes one fault at its default value. The FAULT_ variables hold
+# the fault's own declaration of what a correct driver does.
 
 . /guest-tests/lib.sh
 

@@ -7,11 +7,11 @@
 mount_resctrl
 mkdir $RESCTRL/mon_groups/job
 
-# The group's task fills a new buffer of this size, and so reads about as much from memory.
+# The group's task fills a new file of this size, and so reads about as much from memory.
 BURST=$((8 * MIB))
 
 burst() {
-	sh -c "echo \$\$ >$RESCTRL/mon_groups/job/tasks; exec workload sweep $((BURST / 1024)) 0"
+	sh -c "echo \$\$ >$RESCTRL/mon_groups/job/tasks; exec dd if=/dev/zero of=burst.\$\$ bs=64k count=$((BURST >> 16)) status=none"
 }
 
 # readings COUNT: prints the group's bandwidth that many times.

@@ -6,6 +6,7 @@ mod console;
 mod cross;
 mod debian;
 mod debug;
+mod deterministic;
 mod html;
 mod image;
 mod info;

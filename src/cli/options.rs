@@ -49,6 +49,9 @@ pub struct PmuOptions {
     /// The seed of all that is left to chance.
     #[arg(long, value_name = "N", default_value_t)]
     pub seed: u64,
+    /// Make the same command and seed give the same counts, samples and timestamps (one vCPU).
+    #[arg(long)]
+    pub deterministic: bool,
 }
 
 /// A profile, with what follows from it.
@@ -61,6 +64,8 @@ pub struct Target {
     pub accel: Accel,
     /// The faults to inject, and the seed.
     pub faults: Plan,
+    /// Whether the seed decides the whole run.
+    pub deterministic: bool,
 }
 
 impl PmuOptions {
@@ -91,10 +96,11 @@ impl PmuOptions {
             "the profile `host` needs KVM; under TCG, name a CPU's profile"
         );
         ensure!(
-            self.fault.is_empty() || accel == Accel::Tcg,
-            "--fault needs --accel tcg and a CPU's profile"
+            accel == Accel::Tcg || self.fault.is_empty() && !self.deterministic,
+            "--fault and --deterministic need --accel tcg and a CPU's profile"
         );
         Ok(Target {
+            deterministic: self.deterministic,
             faults: Plan::new(&self.fault, self.seed, &profile)?,
             arch: profile.arch.unwrap_or(arch),
             profile,

@@ -19,7 +19,7 @@ use super::symbols::Symbols;
 use super::timeline::Timeline;
 use super::trace::Tracer;
 use super::transport::Protocol;
-use super::{GUEST_CRASHED, TIMED_OUT, debug, html, note};
+use super::{GUEST_CRASHED, TIMED_OUT, debug, deterministic, html, note};
 use crate::check::{self, Finding, Severity};
 use crate::device::{self, Provenance};
 
@@ -109,7 +109,7 @@ pub fn execute(target: &Target, options: &RunOptions) -> Result<Outcome> {
     let cache = Cache::locate()?;
     let mut images = Images::new(&cache);
     // The user's own files come first, so that a mistake costs no download.
-    let overlay = Overlay::new(options)?;
+    let overlay = Overlay::new(options)?.with_input(deterministic::input(options)?);
     options.qemu.as_deref().map(Qemu::at).transpose()?;
     let kernel = images.kernel_for(target, options.kernel.as_deref())?;
     let backend = backend::select(target, options, &mut images)?;
@@ -120,7 +120,8 @@ pub fn execute(target: &Target, options: &RunOptions) -> Result<Outcome> {
         backend.transport(&kernel),
         interactive,
         options.out.is_some(),
-    );
+    )
+    .seeded(target.deterministic.then_some(target.faults.seed));
     let initramfs = overlay.finish(options, target.arch, &kernel, &userland, &protocol)?;
     let memory = memory(options.memory, initramfs.file().metadata()?.len())?;
 

@@ -12,7 +12,7 @@
 //! A UART has neither flow control nor an end of file. So the guest asks for each piece of input,
 //! where size 0 is the end, and a mark that is new for each run ends the outputs.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, RandomState};
 use std::io::{self, BufRead, Read, Write};
 use std::os::unix::net::UnixStream;
 
@@ -51,14 +51,21 @@ pub struct Protocol {
 impl Protocol {
     /// A protocol with a new end mark. With `send_out`, the guest sends `/out` back.
     pub fn new(transport: Transport, interactive: bool, send_out: bool) -> Self {
-        let random = RandomState::new();
-        let nonce = format!("{:016x}{:016x}", random.hash_one(0), random.hash_one(1));
         Self {
             transport,
             interactive,
             send_out,
-            nonce,
+            nonce: nonce(&RandomState::new(), 0),
         }
+    }
+
+    /// Makes the end mark follow from `seed`, if there is one, since the guest can read it.
+    #[must_use]
+    pub fn seeded(mut self, seed: Option<u64>) -> Self {
+        if let Some(seed) = seed {
+            self.nonce = nonce(&BuildHasherDefault::<DefaultHasher>::default(), seed);
+        }
+        self
     }
 
     /// The shell assignments that tell `images/init` about it.
@@ -78,6 +85,11 @@ impl Protocol {
     pub fn end_mark(&self) -> Vec<u8> {
         [&[MARK_START], self.nonce.as_bytes()].concat()
     }
+}
+
+fn nonce(hasher: &impl BuildHasher, seed: u64) -> String {
+    let [high, low] = [0, 1].map(|half| hasher.hash_one((seed, half)));
+    format!("{high:016x}{low:016x}")
 }
 
 /// Connected ports: the host's ends, then the machine's.

@@ -200,7 +200,8 @@ pub static FAULTS: &[Fault] = &[
     Fault {
         name: "sticky-occupancy",
         summary: "An RMID that has been used never occupies less than KIB of the L3",
-        value: value("KIB", 4096),
+        // Above the default threshold of every profile, and below the highest that Linux allows.
+        value: value("KIB", 384),
         cases: &[Case {
             count_error: 100,
             ..unharmed(&[Rdt], "faults/sticky-occupancy.sh")

@@ -2,14 +2,9 @@
 
 use super::dice::Dice;
 use crate::device::arm64::SystemRegister;
+use crate::device::x86::{amd_core, intel_core};
 use crate::device::{Perturbation, Register};
 use crate::profile::Profile;
-
-const AMD_LEGACY_PERF_CTR: u32 = 0xc001_0004;
-const AMD_PERF_CTR: u32 = 0xc001_0201;
-const AMD_GLOBAL_STATUS_SET: u32 = 0xc000_0303;
-const INTEL_PMC: u32 = 0xc1;
-const INTEL_GLOBAL_STATUS_SET: u32 = 0x391;
 
 /// Stopped counters with arbitrary contents, all marked as overflowed.
 pub struct Leftovers(Vec<(Register, u64)>);
@@ -22,18 +17,19 @@ impl Leftovers {
         let system =
             |op1, crn, crm, op2| Register::System(SystemRegister::new(3, op1, crn, crm, op2));
         let mut writes = Vec::new();
-        if let Some(core) = &profile.x86.amd_core {
-            let counters = (0..core.counters.into()).map(|index: u32| AMD_PERF_CTR + 2 * index);
+        if profile.x86.amd_core.is_some() {
+            // The counters, among their event selects.
+            let counters = (amd_core::LEGACY.skip(4)).chain(amd_core::EXTENDED.skip(1).step_by(2));
             writes.extend(counters.map(|msr| (Register::Msr(msr), noise())));
-            let legacy = (0..4).map(|index| AMD_LEGACY_PERF_CTR + index);
-            writes.extend(legacy.map(|msr| (Register::Msr(msr), noise())));
-            writes.push((Register::Msr(AMD_GLOBAL_STATUS_SET), u64::MAX));
+            writes.push((Register::Msr(amd_core::GLOBAL_STATUS_SET), u64::MAX));
         }
         if let Some(core) = &profile.x86.intel_core {
-            let counters = (0..core.counters.into()).map(|index: u32| INTEL_PMC + index);
-            writes.extend(counters.map(|msr| (Register::Msr(msr), noise())));
+            writes.extend(intel_core::PMC.map(|msr| (Register::Msr(msr), noise())));
             let general_and_fixed: u64 = ((1 << core.counters) - 1) | 0b111 << 32;
-            writes.push((Register::Msr(INTEL_GLOBAL_STATUS_SET), general_and_fixed));
+            writes.push((
+                Register::Msr(intel_core::GLOBAL_STATUS_SET),
+                general_and_fixed,
+            ));
         }
         if profile.arm64.pmuv3.is_some() {
             // The architecture leaves all of these UNKNOWN. First PMEVCNTR<n> and PMEVTYPER<n>.

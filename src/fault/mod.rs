@@ -67,7 +67,7 @@ pub struct Case {
     pub may_log: &'static [&'static str],
     /// The rules that may have findings which are the fault's doing, not the driver's.
     pub findings: &'static [&'static str],
-    /// By how many percent the device's counts may be off.
+    /// By how many percent the device's counts may be off. At 100 they cannot be trusted at all.
     pub count_error: u8,
     /// Whether a recording may lack samples.
     pub loses_samples: bool,

@@ -2,12 +2,13 @@
 
 use super::dice::Dice;
 use super::x86::near_saturation;
+use crate::device::x86::rdt;
 use crate::device::{CacheGeometry, Perturbation, Register};
 use crate::profile::Profile;
 
-const QM_EVTSEL: Register = Register::Msr(0xc8d);
-const QM_CTR: Register = Register::Msr(0xc8e);
-const PQR_ASSOC: Register = Register::Msr(0xc8f);
+const QM_EVTSEL: Register = Register::Msr(rdt::QM_EVTSEL);
+const QM_CTR: Register = Register::Msr(rdt::QM_CTR);
+const PQR_ASSOC: Register = Register::Msr(rdt::PQR_ASSOC);
 
 const RMID: u64 = 0x3ff;
 const EVENT: u64 = 0xff;

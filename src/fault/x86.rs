@@ -1,13 +1,10 @@
 //! Faults of AMD's own registers.
 
-use std::ops::RangeInclusive;
-
 use super::dice::Dice;
+use crate::device::x86::amd_core::GLOBAL_STATUS;
+use crate::device::x86::amd_uncore::UMC;
 use crate::device::{Perturbation, Register};
 
-const GLOBAL_STATUS: Register = Register::Msr(0xc000_0300);
-/// Pairs of a control register and a counter.
-const UMC: RangeInclusive<u32> = 0xc001_0800..=0xc001_085f;
 const UMC_RANGE: u64 = 1 << 48;
 
 /// Sets a reserved bit beside any overflow, as some microcode does.
@@ -15,7 +12,7 @@ pub struct ReservedStatus(pub Dice);
 
 impl Perturbation for ReservedStatus {
     fn read(&mut self, register: Register, value: u64) -> u64 {
-        if register != GLOBAL_STATUS || value == 0 {
+        if register != Register::Msr(GLOBAL_STATUS) || value == 0 {
             return value;
         }
         self.0.strike();
@@ -25,6 +22,7 @@ impl Perturbation for ReservedStatus {
 
 /// What a memory-controller counter receives, if it is to be near saturation after its first write.
 pub fn near_saturation(dice: &Dice, register: Register, value: u64) -> u64 {
+    // Each control register is followed by its counter.
     match register {
         Register::Msr(msr)
             if UMC.contains(&msr)

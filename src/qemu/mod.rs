@@ -42,6 +42,8 @@ struct Plugin {
     tally: Arc<Tally>,
     monitor: Arc<Monitor>,
     faults: Injector,
+    /// Nothing that the guest can notice may depend on the host's clock.
+    deterministic: bool,
     caches: Caches,
     package: Arc<Package>,
     switch: Switch,
@@ -60,7 +62,7 @@ fn plugin() -> &'static Plugin {
 impl Plugin {
     fn new(id: sys::Id, target: &str, vcpus: usize, arguments: &[&[u8]]) -> Result<Self, String> {
         let (mut profile, mut report) = (None, None);
-        let (mut faults, mut seed) = (Vec::new(), 0);
+        let (mut faults, mut seed, mut deterministic) = (Vec::new(), 0, false);
         let (mut trace, mut break_on, mut commands) = (None, None, None);
         for argument in arguments {
             let value = |key: &[u8]| argument.strip_prefix(key).map(OsStr::from_bytes);
@@ -75,6 +77,8 @@ impl Plugin {
                 break_on = Some(rule.map_err(|_| format!("unknown rule {id:?}"))?);
             } else if let Some(path) = value(b"monitor=") {
                 commands = Some(PathBuf::from(path));
+            } else if argument == b"deterministic=on" {
+                deterministic = true;
             } else if let Some(fault) = value(b"fault=") {
                 faults.push(fault.to_string_lossy().into_owned());
             } else if let Some(number) = value(b"seed=") {
@@ -104,6 +108,7 @@ impl Plugin {
             package: x86::package(&mut profile, vcpus, &caches, &tally),
             faults: Injector::new(plan, &profile),
             monitor: Arc::new(findings::monitor(trace, break_on.zip(commands))?),
+            deterministic,
             caches,
             profile,
             report,

@@ -323,7 +323,10 @@ pub extern "C" fn on_discontinuity(index: c_uint, kind: c_int, from: u64, to: u6
         vcpu.discontinuities = (vcpu.discontinuities + 1) % HOUSEKEEPING_INTERVAL;
         if vcpu.discontinuities == 0 {
             vcpu.enter(entry, |target, context| target.poll(context));
-            plugin().switch.review(vcpu.index);
+            // A review goes by the host's clock, and translating again moves the ends of blocks.
+            if !plugin().deterministic {
+                plugin().switch.review(vcpu.index);
+            }
         }
         vcpu.arm(entry);
     });

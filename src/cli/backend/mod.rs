@@ -45,7 +45,9 @@ pub struct Launch<'a> {
 /// The kernel's command line. `machine` has the back end's own arguments, `console=` among them.
 pub fn kernel_command_line(options: &RunOptions, machine: &str) -> String {
     // Printing is slow, so unless the log is wanted only warnings and worse reach the console.
-    let level = if options.console.is_some() { 8 } else { 5 };
+    // A deterministic run must not change when the user asks for its log.
+    let all = options.console.is_some() || options.hardware.deterministic;
+    let level = if all { 8 } else { 5 };
     // A debugger takes addresses from the kernel's file.
     let kaslr = options.debug.gdb.map_or("", |_| " nokaslr");
     let ours = format!("{machine}{kaslr} {KERNEL_ARGUMENTS} loglevel={level} rdinit={INIT}");

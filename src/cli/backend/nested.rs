@@ -75,6 +75,7 @@ impl Nested {
             kernel: images.kernel(arch, None)?,
             target: Target {
                 faults: Default::default(),
+                deterministic: false,
                 profile: Profile::load(if counts { pmu } else { "none" }, &[])?,
                 arch,
                 accel: Accel::Tcg,

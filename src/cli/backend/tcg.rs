@@ -17,6 +17,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::{Backend, Launch, Machine, kernel_command_line};
 use crate::check::{Finding, Report};
 use crate::cli::cache::Cache;
+use crate::cli::deterministic;
 use crate::cli::image::kernel::Kernel;
 use crate::cli::image::qemu::Qemu;
 use crate::cli::image::{Image, Images};
@@ -96,7 +97,13 @@ pub fn pmu_arguments(target: &Target, extra: &OsStr) -> Result<Vec<OsString>> {
         if !target.faults.settings.is_empty() {
             plugin.push(format!(",seed={}", target.faults.seed));
         }
+        if target.deterministic {
+            plugin.push(",deterministic=on");
+        }
         arguments.extend(["-plugin".into(), plugin]);
+    }
+    if target.deterministic {
+        arguments.extend(deterministic::qemu_arguments(target.faults.seed).map(OsString::from));
     }
     Ok(arguments)
 }
@@ -194,10 +201,12 @@ impl Backend for Tcg {
 
         let transport = self.transport(kernel);
         if transport == Transport::Virtio {
-            qemu.args([
-                "-device",
-                &format!("{},max_ports={}", board.virtio_serial, ports.len()),
-            ]);
+            let mut device = format!("{},max_ports={}", board.virtio_serial, ports.len());
+            if target.deterministic {
+                // Otherwise another thread serves the guest, in its own time.
+                device.push_str(",ioeventfd=off");
+            }
+            qemu.args(["-device", &device]);
         }
         for (number, port) in ports.iter().enumerate() {
             fcntl_setfd(port, FdFlags::empty())?;
@@ -214,6 +223,10 @@ impl Backend for Tcg {
                 ]);
             }
         }
+
+        let _monitor = (target.deterministic)
+            .then(|| deterministic::stall_on_output(&mut qemu, &ports))
+            .transpose()?;
 
         let (messages, sink) = io::pipe()?;
         qemu.args(&options.qemu_arg)

@@ -122,6 +122,15 @@ impl Overlay {
         Ok(overlay)
     }
 
+    /// Has the command read `input`, if there is any, in place of asking the host for it.
+    #[must_use]
+    pub fn with_input(mut self, input: Option<Vec<u8>>) -> Self {
+        if let Some(input) = input {
+            self.tree.insert(".vpmu/stdin", Node::File(0o644, input));
+        }
+        self
+    }
+
     /// Joins everything into one file.
     pub fn finish(
         mut self,

@@ -9,6 +9,7 @@ use super::decode::Hook;
 use crate::device::s390::{self, Processor, Psw, PswMask};
 use crate::qemu::block::Block;
 use crate::qemu::cpu::{Cpu, Register, Space};
+use crate::qemu::plugin;
 use crate::qemu::target::{Flow, PAGE_OFFSET};
 
 /// Assigned storage locations (Principles of Operation, chapter 3), as real addresses.
@@ -108,23 +109,23 @@ impl Registers {
 }
 
 /// The time-of-day clock, which QEMU shows to the guest but not to a plugin. So it is what the
-/// guest last read, plus the time since.
+/// guest last read, plus the time since. In a deterministic run it stands still between readings.
 pub struct Clock {
     reading: u64,
-    read_at: Instant,
+    read_at: Option<Instant>,
 }
 
 impl Clock {
     pub fn at(reading: u64) -> Self {
         Self {
             reading,
-            read_at: Instant::now(),
+            read_at: (!plugin().deterministic).then(Instant::now),
         }
     }
 
     fn now(&self) -> u64 {
         // Bit 51 ticks once a microsecond.
-        let elapsed = self.read_at.elapsed().as_nanos() * 4096 / 1000;
+        let elapsed = self.read_at.map_or(0, |at| at.elapsed().as_nanos()) * 4096 / 1000;
         self.reading.wrapping_add(elapsed.try_into().unwrap_or(0))
     }
 }

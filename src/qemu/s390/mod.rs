@@ -124,7 +124,9 @@ impl S390 {
             }
             Some(Store::Clock { address }) => {
                 if let Some(reading) = cpu.read::<U64>(Space::Virtual, address) {
-                    (self.shadow.clock, self.wants_clock) = (Clock::at(reading.get()), false);
+                    self.shadow.clock = Clock::at(reading.get());
+                    // A clock that does not run must follow every reading.
+                    self.wants_clock = plugin().deterministic;
                 }
             }
             None => {}
