@@ -10,7 +10,8 @@ pmu_interrupts() {
 # check_driver NAME COUNTERS
 check_driver() {
 	logged driver "enabled with $1 PMU driver, $2 .*counters available"
-	same driver-is-quiet "$(dmesg -r | grep -E '^<[0-4]>.*(perf|PMU|pmu)')" ''
+	# On KVM, the kernel's arguments turn perf's throttle off.
+	same driver-is-quiet "$(dmesg -r | grep -E '^<[0-4]>.*(perf|PMU|pmu)' | grep -v 'throttling disabled')" ''
 }
 
 # check_hotplug TOLERANCE: the second processor counts after being off, and an event that stays

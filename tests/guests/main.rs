@@ -2,6 +2,7 @@
 //! kernels and vCPU counts, and `--nocapture` shows every check's figure.
 
 mod arm64;
+mod arm64_kvm;
 mod cache;
 mod cachegrind;
 mod faults;
@@ -22,6 +23,7 @@ fn main() {
     arguments.test_threads.get_or_insert(cores.div_ceil(2));
     let trials = [
         arm64::trials(),
+        arm64_kvm::trials(),
         cache::trials(),
         faults::trials(),
         intel::trials(),
