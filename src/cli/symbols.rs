@@ -118,7 +118,7 @@ mod tests {
     #[test]
     fn an_address_is_named_only_where_the_guest_listed_the_functions() {
         let symbols = symbols(
-            "\0\01fff0 t first\t[module]\n20100 T second\n20200 d data\nend\n20300 t late\n",
+            "\x00\x001fff0 t first\t[module]\n20100 T second\n20200 d data\nend\n20300 t late\n",
         );
         assert_eq!(symbols.name(0x20004).unwrap(), "first+0x14");
         assert_eq!(symbols.name(0x20300).unwrap(), "second+0x200");

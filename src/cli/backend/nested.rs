@@ -145,7 +145,7 @@ impl Backend for Nested {
         thread::spawn(move || {
             // QEMU opens the file after it has been started.
             let _initramfs = initramfs;
-            sender.send(attend(machine, console, control, &up))
+            let _ = sender.send(attend(machine, console, control, &up));
         });
         Ok(Box::new(rig))
     }
