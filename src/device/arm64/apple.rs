@@ -236,7 +236,9 @@ impl Apple {
 
     /// Makes each counter count what the registers now say.
     fn connect(&mut self, source: &mut dyn Source) {
-        let interrupting = self.interrupting();
+        // An overflow while IMODE is off interrupts as soon as it is on again, so the source must
+        // be able to defer that one too. Linux's handler leaves the counters running.
+        let interrupting = per_counter(self.pmcr0.into_bits(), PMCR0_PMI_ENABLE);
         for index in 0..COUNTERS {
             let selection = self.selection(index, source);
             self.counters[index].connect(selection, source);
