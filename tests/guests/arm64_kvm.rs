@@ -16,6 +16,12 @@ fn warning(boot: Boot) -> Boot {
     boot.options(["--append=rcutree.rcu_fanout_leaf=1"])
 }
 
+fn apple(boot: Boot) -> Result<(), Failed> {
+    let run = boot.run("arm64_kvm/apple.sh", &[])?;
+    run.expect_interrupt_per_sample()?;
+    run.expect_provenance("instructions", "measured")
+}
+
 fn measured(boot: Boot) -> Result<(), Failed> {
     let run = warning(boot).run("arm64_kvm/measured.sh", &[])?;
     run.expect_interrupt_per_sample()?;
@@ -90,6 +96,20 @@ pub fn trials() -> Vec<Trial> {
             &["6.12"],
             &[("6.12", 1)],
             none_on_a_host_with_a_pmu,
+        ),
+        matrix(
+            "arm64-kvm::apple-m1",
+            &nested("apple-m1"),
+            &["6.12"],
+            &[],
+            apple,
+        ),
+        matrix(
+            "arm64-kvm::apple-m2",
+            &nested("apple-m2"),
+            &["6.12"],
+            &[],
+            apple,
         ),
     ]
     .into_iter()
