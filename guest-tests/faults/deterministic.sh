@@ -1,5 +1,5 @@
 #!/bin/sh
-# Prints all that a deterministic run must repeat: counts, samples, timestamps and entropy.
+# Prints all that a deterministic run must repeat: counts, samples, timestamps, entropy and findings.
 
 . /guest-tests/lib.sh
 
@@ -12,6 +12,11 @@ record sampling cycles -c 100003 sh -c 'workload split 3000000; sleep 1; workloa
 perf script -i perf.data --ns -F pid,time,ip >samples.txt
 cat samples.txt
 verdict samples "$(wc -l <samples.txt)" test "$(wc -l <samples.txt)" -gt 0
+if [ "$(uname -m)" = x86_64 ]; then
+	# A finding for the report: a reserved bit of PerfEvtSel0.
+	modprobe msr
+	workload wrmsr 0xc0010200 $((1 << 21))
+fi
 dmesg
 date +%s.%N
 finish

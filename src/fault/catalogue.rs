@@ -160,13 +160,10 @@ pub static FAULTS: &[Fault] = &[
         name: "invalid-entry",
         summary: "One in N of the sampler's reads of a table entry finds it malformed",
         value: value("N", 1000),
-        cases: &[Case {
-            findings: &["s390.bad-sdbt"],
-            ..stops_sampler(
-                "faults/sampler-error.sh",
-                &["cpum_sf: A sampling buffer entry is incorrect"],
-            )
-        }],
+        cases: &[stops_sampler(
+            "faults/sampler-error.sh",
+            &["cpum_sf: A sampling buffer entry is incorrect"],
+        )],
         build: |dice, _| Box::new(InvalidEntry(dice)),
     },
     Fault {

@@ -81,6 +81,8 @@ fn transcript(boot: &Boot, fault: &str, seed: u64, delay: Duration) -> Result<St
 fn the_seed_decides_the_run(boot: &Boot, fault: &str) -> Result<(), Failed> {
     let first = transcript(boot, fault, 1, Duration::ZERO)?;
     show(first.split_once("finished").unwrap_or_default().1);
+    let has_finding = boot.arch != "x86_64" || first.contains("x86.reserved-bits");
+    ensure!(has_finding, "the report has no finding to repeat");
     for run in 1..if full() { 10 } else { 2 } {
         let again = transcript(
             boot,
@@ -167,7 +169,6 @@ pub fn trials() -> Vec<Trial> {
     let deterministic = [
         ("aarch64", "arm-pmuv3", "skid"),
         ("x86_64", "amd-zen4", "skid"),
-        // It makes for a finding.
         ("s390x", "s390-z15", "invalid-entry=80"),
     ];
     for (arch, pmu, fault) in deterministic.into_iter().take(if full() { 3 } else { 1 }) {
