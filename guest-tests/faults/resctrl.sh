@@ -5,7 +5,7 @@
 . /guest-tests/faults/lib.sh
 
 mount_resctrl
-mkdir $RESCTRL/mon_groups/job
+mkdir "$RESCTRL"/mon_groups/job
 
 # The group's task fills a new file of this size, and so reads about as much from memory.
 BURST=$((8 * MIB))
@@ -17,7 +17,7 @@ burst() {
 # readings COUNT: prints the group's bandwidth that many times.
 readings() {
 	# shellcheck disable=SC2046 # one word for each
-	cat $(yes $RESCTRL/mon_groups/job/mon_data/mon_L3_00/mbm_total_bytes | head -n "$1")
+	cat $(yes "$RESCTRL"/mon_groups/job/mon_data/mon_L3_00/mbm_total_bytes | head -n "$1")
 }
 
 # check_readings WORD: among readings between bursts, some are that word. The others never fall, and
