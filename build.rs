@@ -24,6 +24,8 @@ fn main() {
     for input in PLUGIN_INPUTS {
         println!("cargo::rerun-if-changed={input}");
     }
+    // A macro embeds this folder, and cargo would not notice a new file in it.
+    println!("cargo::rerun-if-changed=guest-tests");
     let variable = |name: &str| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
     let target: String = variable("TARGET");
     // OUT_DIR is PROFILE/build/PACKAGE/out. Beside PROFILE, all profiles and lints share one build.

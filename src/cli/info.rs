@@ -1,4 +1,4 @@
-//! The commands that boot nothing: `fetch`, `list`, `qemu-args` and `doctor`.
+//! The commands that boot nothing: `fetch`, `list`, `kconfig`, `qemu-args` and `doctor`.
 
 use std::fmt::Write;
 use std::fs;
@@ -14,7 +14,7 @@ use super::backend::tcg::{self, Board, Tcg};
 use super::backend::{self, kernel_command_line, kvm};
 use super::cache::Cache;
 use super::image::qemu::Qemu;
-use super::image::{Images, initramfs, kernel};
+use super::image::{Images, initramfs, kconfig, kernel};
 use super::options::{Accel, PmuOptions, RunOptions};
 use super::{debian, debug, quote};
 use crate::check::Rule;
@@ -199,6 +199,11 @@ pub fn qemu_args(options: &PmuOptions) -> Result<String> {
         .map(|argument| quote(argument.as_bytes()))
         .collect();
     Ok(String::from_utf8(words.join(&b' '))?)
+}
+
+/// `vpmu kconfig`.
+pub fn kconfig(options: &PmuOptions) -> Result<String> {
+    Ok(kconfig::fragment(&options.target(Accel::Tcg)?).join("\n"))
 }
 
 /// `vpmu doctor`.

@@ -18,14 +18,16 @@ mod session;
 mod symbols;
 mod timeline;
 mod trace;
+mod test;
 mod transport;
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
-use clap::{Parser, Subcommand};
+use anyhow::{Context, Result, ensure};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::profile::Arch;
 
@@ -48,6 +50,10 @@ struct Cli {
 enum Command {
     /// Boot a guest and run COMMAND in it, or else a shell.
     Run(options::RunOptions),
+    /// Test a kernel's PMU drivers, with and without faults.
+    Test(test::TestOptions),
+    /// Print the config fragment that a kernel needs to run here.
+    Kconfig(options::PmuOptions),
     /// Download what `run` would need with the same options, and say where it is.
     Fetch(info::Fetch),
     /// List the built-in profiles, a profile's events, the faults or the rules.
@@ -63,8 +69,9 @@ enum Command {
 
 /// Runs the `vpmu` command with this process's arguments.
 pub fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
-        Ok(cli) => cli,
+    let parse = |matches| Ok((Cli::from_arg_matches(&matches)?, matches));
+    let (cli, matches) = match Cli::command().try_get_matches().and_then(parse) {
+        Ok(parsed) => parsed,
         Err(error) => {
             let _ = error.print();
             // Clap's own status, 2, could be the guest command's.
@@ -73,6 +80,8 @@ pub fn main() -> ExitCode {
     };
     let result = match cli.command {
         Command::Run(options) => run::run(&options),
+        Command::Test(options) => test::run(&options, matches.subcommand_matches("test").unwrap_or(&matches)),
+        Command::Kconfig(options) => info::kconfig(&options).and_then(print),
         Command::Fetch(fetch) => fetch.text().and_then(print),
         Command::List(list) => list.text().and_then(print),
         Command::QemuArgs(options) => info::qemu_args(&options).and_then(print),
@@ -92,16 +101,28 @@ fn print(text: String) -> Result<u8> {
     }
 }
 
-/// Tells the user something on standard error. Text from a guest cannot drive the terminal.
+/// Tells the user something on standard error.
 fn note(message: impl Display) {
+    let _ = writeln!(io::stderr(), "vpmu: {}", printable(&message.to_string()));
+}
+
+/// `message` with its control characters escaped, so that a guest's text cannot drive the terminal.
+fn printable(message: &str) -> String {
     let mut text = String::new();
-    for c in message.to_string().chars() {
+    for c in message.chars() {
         match c {
             _ if c.is_control() && c != '\n' && c != '\t' => text.extend(c.escape_default()),
             _ => text.push(c),
         }
     }
-    let _ = writeln!(io::stderr(), "vpmu: {text}");
+    text
+}
+
+/// Finds out before a long run that the file for `option` has no folder to go in.
+fn check_destination(option: &str, path: &Path) -> Result<()> {
+    let has_folder = std::path::absolute(path)?.parent().is_some_and(Path::is_dir);
+    ensure!(has_folder, "the folder for {option} {} does not exist", path.display());
+    Ok(())
 }
 
 fn host_arch() -> Result<Arch> {

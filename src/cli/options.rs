@@ -118,16 +118,19 @@ pub struct RunOptions {
     /// What runs the guest.
     #[arg(long, value_enum, default_value_t)]
     pub accel: Accel,
-    /// A Debian series (6.1, 6.12, latest) or a kernel file [default: 6.12].
-    #[arg(long, value_name = "SERIES|FILE")]
+    /// A Debian series (6.1, 6.12, latest), a kernel file or its build folder [default: 6.12].
+    #[arg(long, value_name = "SERIES|FILE|BUILD_DIR")]
     pub kernel: Option<OsString>,
+    /// Use this perf in the guest instead of Debian's.
+    #[arg(long, value_name = "FILE")]
+    pub perf: Option<PathBuf>,
     /// An initramfs to unpack over the guest's files.
     #[arg(long, value_name = "FILE")]
     pub initrd: Option<PathBuf>,
     /// Text for the end of the kernel's command line (repeatable).
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub append: Vec<String>,
-    /// Load a module of the Debian kernel at boot (repeatable).
+    /// Load one of the kernel's modules at boot (repeatable).
     #[arg(long, value_name = "NAME")]
     pub module: Vec<String>,
     /// The number of vCPUs.

@@ -69,12 +69,7 @@ pub fn run(options: &RunOptions) -> Result<u8> {
         "--append takes at most {APPEND_LIMIT} bytes in all"
     );
     if let Some(path) = &options.report {
-        let folder = std::path::absolute(path)?;
-        ensure!(
-            folder.parent().is_some_and(Path::is_dir),
-            "the folder for --report {} does not exist",
-            path.display()
-        );
+        super::check_destination("--report", path)?;
     }
 
     let Outcome { status, report } = execute(&target, options)?;

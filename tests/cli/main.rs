@@ -1,6 +1,7 @@
 //! The `vpmu` command, driven as a user would drive it.
 
 mod cache;
+mod driver_tests;
 mod guest;
 mod mirror;
 mod refusals;

@@ -12,13 +12,14 @@ use liblzma::read::XzDecoder;
 
 use super::catalog::CATALOG;
 use super::kernel::Kernel;
-use super::{Images, find_program, modules};
+use super::{Images, find_program, kconfig, modules};
 use crate::cli::debian::{Archive, Package};
 use crate::cli::options::Target;
 use crate::cli::{host_arch, note};
 use crate::profile::Arch;
 
-const APPLE_CONFIG: &str = include_str!("../../../images/apple.config");
+/// With every other option off, these keep the build short.
+const SMALL: [&str; 2] = ["CONFIG_EXPERT=y", "CONFIG_CC_OPTIMIZE_FOR_SIZE=y"];
 /// Leads to a suite's newest source package, whose name starts the same way.
 const SOURCE_PACKAGE: &str = "linux-source";
 const CROSS_PREFIX: &str = "aarch64-linux-gnu-";
@@ -37,10 +38,8 @@ impl Images<'_> {
         };
         let (_, suite) = package.split_once('/').context("a kernel names no suite")?;
         let source = format!("{SOURCE_PACKAGE}/{suite}");
-        let options: Vec<&str> = APPLE_CONFIG
-            .lines()
-            .filter(|line| line.starts_with("CONFIG_"))
-            .collect();
+        let fragment: Vec<String> = kconfig::fragment(target);
+        let options: Vec<&str> = fragment.iter().map(String::as_str).chain(SMALL).collect();
         let kind = format!("linux-{series}-apple");
         let image = self.image(&kind, target.arch, &(&source, &options), |archive, folder| {
             build(archive, &source, &options, folder).with_context(|| {
@@ -50,6 +49,7 @@ impl Images<'_> {
         Ok(Kernel {
             file: image.folder.join("vmlinuz"),
             vmlinux: None,
+            build: None,
             image: Some(image),
         })
     }

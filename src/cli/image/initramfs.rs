@@ -9,11 +9,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::Image;
+use super::{Image, linked};
 use super::catalog::CATALOG;
 use super::kernel::Kernel;
 use super::modules::Modules;
-use super::tree::{MERGED, Node, Tree, canonical};
+use super::tree::{MERGED, Node, Tree, canonical, file_name};
 use crate::cli::options::{Copy, RunOptions};
 use crate::cli::quote;
 use crate::cli::scratch::Scratch;
@@ -70,6 +70,7 @@ fn common_files() -> Tree {
         INIT,
         Node::File(0o755, include_bytes!("../../../images/init").into()),
     );
+    tree.insert("usr/local/bin/perf", Node::File(0o755, include_bytes!("../../../images/perf").into()));
     for folder in ["tmp", "run/lock", "var/lock", "var/tmp", ".vpmu/dev/shm"] {
         tree.insert(folder, Node::Folder(0o1777));
     }
@@ -119,6 +120,9 @@ impl Overlay {
                 .add(copy)
                 .with_context(|| format!("cannot copy {} into the guest", copy.host.display()))?;
         }
+        if let Some(perf) = &options.perf {
+            overlay.add_perf(perf).with_context(|| format!("cannot use --perf {}", perf.display()))?;
+        }
         Ok(overlay)
     }
 
@@ -129,6 +133,26 @@ impl Overlay {
             self.tree.insert(".vpmu/stdin", Node::File(0o644, input));
         }
         self
+    }
+
+    /// Puts the user's `perf` in place of Debian's. One that runs on this host brings its libraries.
+    fn add_perf(&mut self, perf: &Path) -> Result<()> {
+        const HOME: &str = "/.vpmu/perf";
+        let perf = fs::canonicalize(perf)?;
+        let data = fs::read(&perf)?;
+        ensure!(data.starts_with(&object::elf::ELFMAG), "it is not a compiled program");
+        self.tree.insert(&format!("{HOME}/perf"), Node::File(0o755, data));
+        let mut loader = String::new();
+        for (name, path) in linked::files(&perf).unwrap_or_default() {
+            let place = format!("{HOME}/{}", file_name(&name));
+            self.tree.insert(&place, Node::File(0o755, fs::read(path)?));
+            if name.starts_with('/') {
+                loader = format!("{place} --library-path {HOME}");
+            }
+        }
+        let script = format!("#!/bin/sh\nexec {loader} {HOME}/perf \"$@\"\n");
+        self.tree.insert("usr/bin/perf", Node::File(0o755, script.into()));
+        Ok(())
     }
 
     /// Joins everything into one file.
@@ -170,17 +194,16 @@ impl Overlay {
         kernel: &Kernel,
         transport: Transport,
     ) -> Result<Vec<String>> {
-        let Some(image) = &kernel.image else {
+        let Some(mut modules) = Modules::new(kernel) else {
             ensure!(
                 asked.is_empty(),
-                "--module needs a Debian series as --kernel, not a file"
+                "--module needs a Debian series or a build folder as --kernel, not a file"
             );
             return Ok(Vec::new());
         };
         let port = CATALOG.port(arch);
-        let mut modules = Modules::new(image);
         for name in &port.spare_modules {
-            modules.pick(name)?;
+            modules.pick_if_present(name)?;
         }
         let for_ports = if transport == Transport::Virtio {
             &port.virtio_modules[..]
@@ -189,7 +212,8 @@ impl Overlay {
         };
         let mut load = Vec::new();
         for name in for_ports.iter().chain(asked) {
-            if modules.pick(name)? {
+            let picked = if asked.contains(name) { modules.pick(name)? } else { modules.pick_if_present(name)? };
+            if picked {
                 load.push(name.clone());
             }
         }

@@ -11,7 +11,7 @@ use object::{Architecture, Endianness, Object, ReadCache};
 
 use super::catalog::CATALOG;
 use super::tree::{canonical, file_name};
-use super::{Image, Images, modules};
+use super::{Image, Images, build_folder, modules};
 use crate::profile::Arch;
 
 /// The packages that a kernel's metapackage leads to.
@@ -43,9 +43,20 @@ pub struct Kernel {
     pub vmlinux: Option<PathBuf>,
     /// Where it came from, with its modules, unless it is the user's file.
     pub image: Option<Image>,
+    /// The user's folder in which it was built, if that was given.
+    pub build: Option<PathBuf>,
 }
 
 impl Kernel {
+    /// The text of its `.config`, which is empty for a bare file.
+    pub fn config(&self) -> Result<String> {
+        let packaged = self.image.as_ref().map(|image| image.folder.join("config"));
+        match packaged.or_else(|| Some(self.build.as_ref()?.join(".config"))) {
+            Some(path) => fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display())),
+            None => Ok(String::new()),
+        }
+    }
+
     /// The file that boots soonest.
     pub fn quickest(&self) -> &Path {
         self.vmlinux.as_ref().unwrap_or(&self.file)
@@ -63,7 +74,7 @@ pub fn series(arch: Arch) -> Vec<&'static str> {
 }
 
 impl Images<'_> {
-    /// The kernel for `arch` that `choice` names: a series, or a file.
+    /// The kernel for `arch` that `choice` names: a series, a file or a build folder.
     pub fn kernel(&mut self, arch: Arch, choice: Option<&OsStr>) -> Result<Kernel> {
         let choice = choice.unwrap_or(CATALOG.default_series.as_ref());
         let Some((name, package)) = choice
@@ -108,6 +119,7 @@ impl Images<'_> {
             file: image.folder.join("vmlinuz"),
             vmlinux: (arch == Arch::X86_64).then(|| image.folder.join("vmlinux")),
             image: Some(image),
+            build: None,
         })
     }
 }
@@ -148,6 +160,10 @@ fn word(data: &[u8], offset: usize) -> Option<usize> {
 }
 
 fn from_file(arch: Arch, path: &Path) -> Result<Kernel> {
+    if path.is_dir() {
+        let kernel = from_file(arch, &build_folder::kernel(path)?)?;
+        return Ok(Kernel { build: Some(path.to_owned()), ..kernel });
+    }
     let name = path.display();
     let header = header_arch(path).with_context(|| {
         format!(
@@ -171,6 +187,7 @@ fn from_file(arch: Arch, path: &Path) -> Result<Kernel> {
         file: path.to_owned(),
         vmlinux: None,
         image: None,
+        build: None,
     })
 }
 

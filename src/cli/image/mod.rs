@@ -1,9 +1,12 @@
 //! Kernels, guest userlands and QEMU, built from Debian's packages into the cache.
 
 mod build;
+mod build_folder;
 mod catalog;
 pub mod initramfs;
+pub mod kconfig;
 pub mod kernel;
+mod linked;
 mod modules;
 pub mod qemu;
 pub mod rig;

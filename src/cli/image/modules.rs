@@ -1,4 +1,4 @@
-//! The modules of Debian's kernels. A kernel's image has them all; a guest gets the few it needs.
+//! A kernel's modules. Its image or build folder has them all; a guest gets the few it needs.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -10,7 +10,8 @@ use liblzma::read::XzDecoder;
 use object::read::elf::ElfFile64;
 use object::{Endianness, Object, ObjectSection};
 
-use super::Image;
+use super::build_folder;
+use super::kernel::Kernel;
 use super::tree::{Node, Tree, file_name};
 
 /// The folder of modules in a kernel's image.
@@ -31,7 +32,10 @@ fn normal(name: &str) -> String {
 
 /// The modules picked for one guest.
 pub struct Modules<'a> {
-    kernel: &'a Image,
+    /// The image or the build folder.
+    folder: &'a Path,
+    /// The modules of a build folder, which are spread over it.
+    built: Vec<PathBuf>,
     picked: BTreeMap<String, Module>,
 }
 
@@ -43,12 +47,19 @@ struct Module {
 }
 
 impl<'a> Modules<'a> {
-    /// None of the modules of `kernel` yet.
-    pub fn new(kernel: &'a Image) -> Self {
-        Self {
-            kernel,
+    /// None of the modules of `kernel` yet. A bare file has none to pick from.
+    pub fn new(kernel: &'a Kernel) -> Option<Self> {
+        let image = kernel.image.as_ref().map(|image| &image.folder);
+        Some(Self {
+            folder: image.or(kernel.build.as_ref())?,
+            built: kernel.build.as_deref().map(build_folder::modules).unwrap_or_default(),
             picked: BTreeMap::new(),
-        }
+        })
+    }
+
+    /// Like [`Modules::pick`], for a module that the kernel may lack altogether.
+    pub fn pick_if_present(&mut self, name: &str) -> Result<bool> {
+        Ok(self.path(&normal(name)).is_some() && self.pick(name)?)
     }
 
     /// Picks the module `name` and those it needs. Returns false if it is built into the kernel.
@@ -58,7 +69,7 @@ impl<'a> Modules<'a> {
             return Ok(true);
         }
         let Some(data) = self.read(&name)? else {
-            let built_in = normal(&fs::read_to_string(self.kernel.folder.join(BUILT_IN))?);
+            let built_in = normal(&fs::read_to_string(self.folder.join(BUILT_IN))?);
             let file = format!("{name}.ko");
             ensure!(
                 built_in.lines().any(|path| file_name(path) == file),
@@ -133,22 +144,23 @@ impl<'a> Modules<'a> {
         modules.into_iter().map(|module| module.data)
     }
 
+    fn path(&self, name: &str) -> Option<PathBuf> {
+        let is_it = |path: &&PathBuf| path.file_stem().is_some_and(|stem| normal(&stem.to_string_lossy()) == name);
+        let packaged = ["ko", "ko.xz"].map(|extension| self.folder.join(FOLDER).join(format!("{name}.{extension}")));
+        self.built.iter().filter(is_it).chain(&packaged).find(|path| path.is_file()).cloned()
+    }
+
     /// The module's contents. The host decompresses far faster than an emulated guest.
     fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        let open = |extension| {
-            File::open(
-                self.kernel
-                    .folder
-                    .join(FOLDER)
-                    .join(format!("{name}.{extension}")),
-            )
+        let Some(path) = self.path(name) else {
+            return Ok(None);
         };
-        let mut data = Vec::new();
-        match (open("ko"), open("ko.xz")) {
-            (Ok(mut plain), _) => plain.read_to_end(&mut data)?,
-            (_, Ok(packed)) => XzDecoder::new(packed).read_to_end(&mut data)?,
-            _ => return Ok(None),
-        };
+        let (mut file, mut data) = (File::open(&path)?, Vec::new());
+        if path.extension().is_some_and(|extension| extension == "xz") {
+            XzDecoder::new(file).read_to_end(&mut data)?;
+        } else {
+            file.read_to_end(&mut data)?;
+        }
         Ok(Some(data))
     }
 }

@@ -2,13 +2,13 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 
 use anyhow::{Context, Result};
 
 use super::catalog::CATALOG;
 use super::initramfs::INIT;
 use super::kernel::Kernel;
+use super::linked;
 use super::modules::Modules;
 use super::tree::{MERGED, Node, Tree};
 use crate::cli::scratch::Scratch;
@@ -44,7 +44,7 @@ impl RigFiles<'_> {
             None => add_this_program(&mut tree)?,
         }
 
-        let mut modules = Modules::new(kernel.image.as_ref().context("a rig needs modules")?);
+        let mut modules = Modules::new(kernel).context("a rig needs modules")?;
         let for_ports = CATALOG.port(arch).virtio_modules.iter().map(String::as_str);
         for name in for_ports.chain(self.modules.iter().copied()) {
             modules.pick(name)?;
@@ -72,20 +72,9 @@ fn add_this_program(tree: &mut Tree) -> Result<()> {
         tree.0
             .insert(folder.to_owned(), Node::Link(format!("usr/{folder}")));
     }
-    // The loader then prints `NAME => PATH (ADDRESS)` for each library and `PATH (ADDRESS)` for
-    // itself, instead of running the program. A static program prints its version.
-    let mut listing = Command::new(THIS_PROGRAM);
-    let listing = listing.env("LD_TRACE_LOADED_OBJECTS", "1").arg("--version");
-    for line in String::from_utf8_lossy(&listing.output()?.stdout).lines() {
-        let Some((entry, _)) = line.trim_start().rsplit_once(" (") else {
-            continue;
-        };
-        match entry.split_once(" => ") {
-            Some((loader, path)) if loader.starts_with('/') => tree.insert(loader, file(path)?),
-            Some((name, path)) => tree.insert(&format!("usr/lib/{name}"), file(path)?),
-            None if entry.starts_with('/') => tree.insert(entry, file(entry)?),
-            None => {}
-        }
+    for (name, path) in linked::files(THIS_PROGRAM.as_ref())? {
+        let place = if name.starts_with('/') { name } else { format!("usr/lib/{name}") };
+        tree.insert(&place, file(path)?);
     }
     Ok(())
 }
