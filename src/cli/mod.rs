@@ -16,9 +16,9 @@ mod run;
 mod scratch;
 mod session;
 mod symbols;
+mod test;
 mod timeline;
 mod trace;
-mod test;
 mod transport;
 
 use std::fmt::Display;
@@ -80,7 +80,10 @@ pub fn main() -> ExitCode {
     };
     let result = match cli.command {
         Command::Run(options) => run::run(&options),
-        Command::Test(options) => test::run(&options, matches.subcommand_matches("test").unwrap_or(&matches)),
+        Command::Test(options) => test::run(
+            &options,
+            matches.subcommand_matches("test").unwrap_or(&matches),
+        ),
         Command::Kconfig(options) => info::kconfig(&options).and_then(print),
         Command::Fetch(fetch) => fetch.text().and_then(print),
         Command::List(list) => list.text().and_then(print),
@@ -120,8 +123,14 @@ fn printable(message: &str) -> String {
 
 /// Finds out before a long run that the file for `option` has no folder to go in.
 fn check_destination(option: &str, path: &Path) -> Result<()> {
-    let has_folder = std::path::absolute(path)?.parent().is_some_and(Path::is_dir);
-    ensure!(has_folder, "the folder for {option} {} does not exist", path.display());
+    let has_folder = std::path::absolute(path)?
+        .parent()
+        .is_some_and(Path::is_dir);
+    ensure!(
+        has_folder,
+        "the folder for {option} {} does not exist",
+        path.display()
+    );
     Ok(())
 }
 

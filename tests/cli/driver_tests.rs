@@ -8,7 +8,10 @@ use crate::{exits, fetched, refuses, text, vpmu};
 fn a_failing_script_is_told_with_its_command_and_may_be_expected() {
     let folder = tempfile::tempdir().unwrap();
     let write = |name: &str, contents: &str| fs::write(folder.path().join(name), contents).unwrap();
-    write("my test", "workload loop 9 && printf 'FAIL <odd> \\033[2J\\n'\n");
+    write(
+        "my test",
+        "workload loop 9 && printf 'FAIL <odd> \\033[2J\\n'\n",
+    );
     write("known", "\u{feff}# note\r\nscript <odd>\r\n");
     let test = |status, more: &str| {
         let mut command = vpmu(&["test", "--pmu=amd-zen2", "--script", "my test", more]);
@@ -16,33 +19,73 @@ fn a_failing_script_is_told_with_its_command_and_may_be_expected() {
     };
 
     let output = test(1, "--junit=out.xml");
-    assert!(output.starts_with("FAIL  script: <odd> \\u{1b}[2J\n"), "{output}");
-    assert!(output.contains("reproduce: vpmu test '--script=my test' --pmu=amd-zen2\n"), "{output}");
+    assert!(
+        output.starts_with("FAIL  script: <odd> \\u{1b}[2J\n"),
+        "{output}"
+    );
+    assert!(
+        output.contains("reproduce: vpmu test '--script=my test' --pmu=amd-zen2\n"),
+        "{output}"
+    );
     let junit = fs::read_to_string(folder.path().join("out.xml")).unwrap();
-    assert!(junit.contains("<failure message=\"&lt;odd&gt;") && !junit.contains('\x1b'), "{junit}");
+    assert!(
+        junit.contains("<failure message=\"&lt;odd&gt;") && !junit.contains('\x1b'),
+        "{junit}"
+    );
     assert!(test(0, "--expect=known").starts_with("known script"));
 }
 
 #[test]
 fn a_stock_kernels_bug_fails_with_the_rules_name() {
-    let output = exits(1, &mut vpmu(&["test", "throttle", "--pmu=s390-z15", "--kernel=6.1"]));
+    let output = exits(
+        1,
+        &mut vpmu(&["test", "throttle", "--pmu=s390-z15", "--kernel=6.1"]),
+    );
     let output = text(&output.stdout);
-    let named = |line: &str| line.starts_with("FAIL") && line.contains("s390.interval-out-of-range");
+    let named =
+        |line: &str| line.starts_with("FAIL") && line.contains("s390.interval-out-of-range");
     assert!(output.lines().any(named), "{output}");
 }
 
 #[test]
 fn a_kernel_that_cannot_be_tested_exits_125() {
     let folder = tempfile::tempdir().unwrap();
-    let test = || vpmu(&["test", "amd_core", "--pmu=amd-zen4", "--kernel", folder.path().to_str().unwrap()]);
+    let test = || {
+        vpmu(&[
+            "test",
+            "amd_core",
+            "--pmu=amd-zen4",
+            "--kernel",
+            folder.path().to_str().unwrap(),
+        ])
+    };
     refuses(&mut test(), &["not a kernel's build folder"]);
-    fs::write(folder.path().join(".config"), "CONFIG_X86_64=y\n# CONFIG_CPU_SUP_AMD is not set\n").unwrap();
+    fs::write(
+        folder.path().join(".config"),
+        "CONFIG_X86_64=y\n# CONFIG_CPU_SUP_AMD is not set\n",
+    )
+    .unwrap();
     refuses(&mut test(), &["not built yet"]);
     fs::create_dir_all(folder.path().join("arch/x86/boot")).unwrap();
-    fs::copy(fetched("x86_64", "kernel"), folder.path().join("arch/x86/boot/bzImage")).unwrap();
+    fs::copy(
+        fetched("x86_64", "kernel"),
+        folder.path().join("arch/x86/boot/bzImage"),
+    )
+    .unwrap();
     refuses(&mut test(), &["lacks the driver"]);
-    refuses(&mut vpmu(&["test", "amd_core", "--pmu=amd-zen4", "--append=rdinit=/nothing"]), &["--pmu none too"]);
-    refuses(&mut vpmu(&["test", "nonsense", "--pmu=amd-zen4"]), &["nonsense", "amd_core"]);
+    refuses(
+        &mut vpmu(&[
+            "test",
+            "amd_core",
+            "--pmu=amd-zen4",
+            "--append=rdinit=/nothing",
+        ]),
+        &["--pmu none too"],
+    );
+    refuses(
+        &mut vpmu(&["test", "nonsense", "--pmu=amd-zen4"]),
+        &["nonsense", "amd_core"],
+    );
 }
 
 #[test]
@@ -53,7 +96,16 @@ fn kconfig_has_the_profiles_drivers_and_no_others() {
 
 #[test]
 fn the_users_own_perf_runs_with_this_hosts_libraries() {
-    let output = exits(0, &mut vpmu(&["run", "--perf", env!("CARGO_BIN_EXE_vpmu"), "perf", "--version"]));
+    let output = exits(
+        0,
+        &mut vpmu(&[
+            "run",
+            "--perf",
+            env!("CARGO_BIN_EXE_vpmu"),
+            "perf",
+            "--version",
+        ]),
+    );
     assert!(text(&output.stdout).starts_with("vpmu "));
 }
 
@@ -61,5 +113,8 @@ fn the_users_own_perf_runs_with_this_hosts_libraries() {
 fn perf_uses_its_usual_file_although_the_streams_are_pipes() {
     let script = "perf record -q -B -N -e cycles true && perf evlist && perf record -q -B -N true | head -c 8";
     let output = text(&exits(0, &mut vpmu(&["run", "sh", "-c", script])).stdout);
-    assert!(output.starts_with("cycles\n") && output.ends_with("PERFILE2"), "{output}");
+    assert!(
+        output.starts_with("cycles\n") && output.ends_with("PERFILE2"),
+        "{output}"
+    );
 }

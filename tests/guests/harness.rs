@@ -76,7 +76,10 @@ pub fn workload(arch: &str) -> Result<PathBuf, Failed> {
     let output = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR"))?.into_temp_path();
     let compiler = format!("{arch}-linux-gnu-gcc");
     let status = Command::new(&compiler)
-        .arg(format!("@{}", guest_tests().join("workload/options").display()))
+        .arg(format!(
+            "@{}",
+            guest_tests().join("workload/options").display()
+        ))
         .args(["-Wall", "-Wextra", "-Werror", "-o"])
         .arg(&output)
         .args(sources.filter(|path| path.extension().is_some_and(|extension| extension == "c")))

@@ -28,6 +28,7 @@ use crate::cli::options::{Accel, RunOptions, Target};
 use crate::cli::session::watch_console;
 use crate::cli::transport::Transport;
 use crate::cli::{cross, host_arch};
+use crate::device::Provenance;
 use crate::profile::{Arch, Kind, Profile, SourceChoice};
 use crate::rig::plan::Plan;
 use crate::rig::{self, Reply};
@@ -162,9 +163,26 @@ fn attend(
     let mut lines = BufReader::new(control.take(REPLY_LIMIT)).lines();
     up.store(lines.next().is_some(), SeqCst);
     let reply = lines.next().and_then(Result::ok);
-    machine.stop()?;
+    let outer = machine.stop()?;
     match reply.and_then(|line| serde_json::from_str::<Reply>(&line).ok()) {
-        Some(reply) => Ok(reply.map_err(|message| anyhow!(message))?.tell()),
+        Some(reply) => {
+            let mut report = reply.map_err(|message| anyhow!(message))?.tell();
+            // The rig's PMU may have no way to tell the adapter that it lacks an event.
+            let lacked = outer
+                .device
+                .events
+                .iter()
+                .filter(|used| used.provenance == Provenance::Unavailable);
+            for lacked in lacked {
+                let inner = report
+                    .device
+                    .events
+                    .iter_mut()
+                    .filter(|used| used.name == lacked.name);
+                inner.for_each(|used| used.provenance = Provenance::Unavailable);
+            }
+            Ok(report)
+        }
         None => {
             let Log { mut tail, .. } =
                 log.join().ok().context("cannot read the rig's console")??;

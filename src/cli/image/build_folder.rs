@@ -15,12 +15,20 @@ const IMAGES: [(&str, &str); 3] = [
 /// The kernel that was built in `folder`.
 pub fn kernel(folder: &Path) -> Result<PathBuf> {
     let name = folder.display();
-    let config = fs::read_to_string(folder.join(".config"))
-        .with_context(|| format!("{name} is not a kernel's build folder: cannot read its .config"))?;
-    let found = IMAGES.iter().find(|(symbol, _)| config.lines().any(|line| line == *symbol));
-    let (_, image) = found.with_context(|| format!("{name} is not configured for x86-64, arm64 or s390"))?;
+    let config = fs::read_to_string(folder.join(".config")).with_context(|| {
+        format!("{name} is not a kernel's build folder: cannot read its .config")
+    })?;
+    let found = IMAGES
+        .iter()
+        .find(|(symbol, _)| config.lines().any(|line| line == *symbol));
+    let (_, image) =
+        found.with_context(|| format!("{name} is not configured for x86-64, arm64 or s390"))?;
     let image = folder.join(image);
-    ensure!(image.is_file(), "{} is not built yet; run make", image.display());
+    ensure!(
+        image.is_file(),
+        "{} is not built yet; run make",
+        image.display()
+    );
     Ok(image)
 }
 
@@ -28,5 +36,7 @@ pub fn kernel(folder: &Path) -> Result<PathBuf> {
 pub fn modules(folder: &Path) -> Vec<PathBuf> {
     // A kernel without modules has no list. Since Linux 6.2 it names the object files.
     let list = fs::read_to_string(folder.join("modules.order")).unwrap_or_default();
-    list.lines().map(|path| folder.join(path).with_extension("ko")).collect()
+    list.lines()
+        .map(|path| folder.join(path).with_extension("ko"))
+        .collect()
 }

@@ -9,11 +9,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Image, linked};
 use super::catalog::CATALOG;
 use super::kernel::Kernel;
 use super::modules::Modules;
 use super::tree::{MERGED, Node, Tree, canonical, file_name};
+use super::{Image, linked};
 use crate::cli::options::{Copy, RunOptions};
 use crate::cli::quote;
 use crate::cli::scratch::Scratch;
@@ -70,7 +70,10 @@ fn common_files() -> Tree {
         INIT,
         Node::File(0o755, include_bytes!("../../../images/init").into()),
     );
-    tree.insert("usr/local/bin/perf", Node::File(0o755, include_bytes!("../../../images/perf").into()));
+    tree.insert(
+        "usr/local/bin/perf",
+        Node::File(0o755, include_bytes!("../../../images/perf").into()),
+    );
     for folder in ["tmp", "run/lock", "var/lock", "var/tmp", ".vpmu/dev/shm"] {
         tree.insert(folder, Node::Folder(0o1777));
     }
@@ -121,7 +124,9 @@ impl Overlay {
                 .with_context(|| format!("cannot copy {} into the guest", copy.host.display()))?;
         }
         if let Some(perf) = &options.perf {
-            overlay.add_perf(perf).with_context(|| format!("cannot use --perf {}", perf.display()))?;
+            overlay
+                .add_perf(perf)
+                .with_context(|| format!("cannot use --perf {}", perf.display()))?;
         }
         Ok(overlay)
     }
@@ -140,8 +145,12 @@ impl Overlay {
         const HOME: &str = "/.vpmu/perf";
         let perf = fs::canonicalize(perf)?;
         let data = fs::read(&perf)?;
-        ensure!(data.starts_with(&object::elf::ELFMAG), "it is not a compiled program");
-        self.tree.insert(&format!("{HOME}/perf"), Node::File(0o755, data));
+        ensure!(
+            data.starts_with(&object::elf::ELFMAG),
+            "it is not a compiled program"
+        );
+        self.tree
+            .insert(&format!("{HOME}/perf"), Node::File(0o755, data));
         let mut loader = String::new();
         for (name, path) in linked::files(&perf).unwrap_or_default() {
             let place = format!("{HOME}/{}", file_name(&name));
@@ -151,7 +160,8 @@ impl Overlay {
             }
         }
         let script = format!("#!/bin/sh\nexec {loader} {HOME}/perf \"$@\"\n");
-        self.tree.insert("usr/bin/perf", Node::File(0o755, script.into()));
+        self.tree
+            .insert("usr/bin/perf", Node::File(0o755, script.into()));
         Ok(())
     }
 
@@ -212,7 +222,11 @@ impl Overlay {
         };
         let mut load = Vec::new();
         for name in for_ports.iter().chain(asked) {
-            let picked = if asked.contains(name) { modules.pick(name)? } else { modules.pick_if_present(name)? };
+            let picked = if asked.contains(name) {
+                modules.pick(name)?
+            } else {
+                modules.pick_if_present(name)?
+            };
             if picked {
                 load.push(name.clone());
             }

@@ -52,7 +52,9 @@ impl Kernel {
     pub fn config(&self) -> Result<String> {
         let packaged = self.image.as_ref().map(|image| image.folder.join("config"));
         match packaged.or_else(|| Some(self.build.as_ref()?.join(".config"))) {
-            Some(path) => fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display())),
+            Some(path) => {
+                fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
+            }
             None => Ok(String::new()),
         }
     }
@@ -162,7 +164,10 @@ fn word(data: &[u8], offset: usize) -> Option<usize> {
 fn from_file(arch: Arch, path: &Path) -> Result<Kernel> {
     if path.is_dir() {
         let kernel = from_file(arch, &build_folder::kernel(path)?)?;
-        return Ok(Kernel { build: Some(path.to_owned()), ..kernel });
+        return Ok(Kernel {
+            build: Some(path.to_owned()),
+            ..kernel
+        });
     }
     let name = path.display();
     let header = header_arch(path).with_context(|| {

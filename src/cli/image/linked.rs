@@ -8,12 +8,16 @@ use std::process::Command;
 pub fn files(program: &Path) -> io::Result<Vec<(String, PathBuf)>> {
     // The loader then prints `NAME => PATH (ADDRESS)` for each library and `PATH (ADDRESS)` for
     // itself, instead of running the program. A static program prints its version.
-    let listing = Command::new(program).env("LD_TRACE_LOADED_OBJECTS", "1").arg("--version").output()?;
+    let listing = Command::new(program)
+        .env("LD_TRACE_LOADED_OBJECTS", "1")
+        .arg("--version")
+        .output()?;
     let listing = String::from_utf8_lossy(&listing.stdout);
     let entries = listing.lines().filter_map(|line| {
         let (entry, _) = line.trim_start().rsplit_once(" (")?;
         let (name, path) = entry.split_once(" => ").unwrap_or((entry, entry));
-        path.starts_with('/').then(|| (name.to_owned(), path.into()))
+        path.starts_with('/')
+            .then(|| (name.to_owned(), path.into()))
     });
     Ok(entries.collect())
 }

@@ -52,7 +52,11 @@ impl<'a> Modules<'a> {
         let image = kernel.image.as_ref().map(|image| &image.folder);
         Some(Self {
             folder: image.or(kernel.build.as_ref())?,
-            built: kernel.build.as_deref().map(build_folder::modules).unwrap_or_default(),
+            built: kernel
+                .build
+                .as_deref()
+                .map(build_folder::modules)
+                .unwrap_or_default(),
             picked: BTreeMap::new(),
         })
     }
@@ -145,9 +149,18 @@ impl<'a> Modules<'a> {
     }
 
     fn path(&self, name: &str) -> Option<PathBuf> {
-        let is_it = |path: &&PathBuf| path.file_stem().is_some_and(|stem| normal(&stem.to_string_lossy()) == name);
-        let packaged = ["ko", "ko.xz"].map(|extension| self.folder.join(FOLDER).join(format!("{name}.{extension}")));
-        self.built.iter().filter(is_it).chain(&packaged).find(|path| path.is_file()).cloned()
+        let is_it = |path: &&PathBuf| {
+            path.file_stem()
+                .is_some_and(|stem| normal(&stem.to_string_lossy()) == name)
+        };
+        let packaged = ["ko", "ko.xz"]
+            .map(|extension| self.folder.join(FOLDER).join(format!("{name}.{extension}")));
+        self.built
+            .iter()
+            .filter(is_it)
+            .chain(&packaged)
+            .find(|path| path.is_file())
+            .cloned()
     }
 
     /// The module's contents. The host decompresses far faster than an emulated guest.

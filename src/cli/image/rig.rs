@@ -73,7 +73,11 @@ fn add_this_program(tree: &mut Tree) -> Result<()> {
             .insert(folder.to_owned(), Node::Link(format!("usr/{folder}")));
     }
     for (name, path) in linked::files(THIS_PROGRAM.as_ref())? {
-        let place = if name.starts_with('/') { name } else { format!("usr/lib/{name}") };
+        let place = if name.starts_with('/') {
+            name
+        } else {
+            format!("usr/lib/{name}")
+        };
         tree.insert(&place, file(path)?);
     }
     Ok(())

@@ -51,7 +51,9 @@ pub fn tree(cache: &Cache, arch: Arch) -> Result<PathBuf> {
 fn contents(folder: &Dir) -> Vec<u8> {
     let each = folder.entries().iter().map(|entry| match entry {
         DirEntry::Dir(folder) => contents(folder),
-        DirEntry::File(file) => [file.path().as_os_str().as_encoded_bytes(), file.contents()].concat(),
+        DirEntry::File(file) => {
+            [file.path().as_os_str().as_encoded_bytes(), file.contents()].concat()
+        }
     });
     each.collect::<Vec<_>>().concat()
 }

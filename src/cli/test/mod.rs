@@ -62,12 +62,19 @@ impl Given {
         let mut given = Vec::new();
         for option in RunOptions::augment_args(Command::new("run")).get_arguments() {
             let id = option.get_id().as_str();
-            let Some(name) = option.get_long().filter(|_| matches.value_source(id) == Some(ValueSource::CommandLine)) else {
+            let Some(name) = option
+                .get_long()
+                .filter(|_| matches.value_source(id) == Some(ValueSource::CommandLine))
+            else {
                 continue;
             };
             for value in matches.get_raw(id).into_iter().flatten() {
                 let takes_value = option.get_action().takes_values();
-                let word = if takes_value { joined(&format!("--{name}="), value) } else { format!("--{name}").into() };
+                let word = if takes_value {
+                    joined(&format!("--{name}="), value)
+                } else {
+                    format!("--{name}").into()
+                };
                 given.push((name.to_owned(), word));
             }
         }
@@ -75,7 +82,10 @@ impl Given {
     }
 
     fn without(&self, names: &[&str]) -> Vec<OsString> {
-        let kept = self.0.iter().filter(|(name, _)| !names.contains(&name.as_str()));
+        let kept = self
+            .0
+            .iter()
+            .filter(|(name, _)| !names.contains(&name.as_str()));
         kept.map(|(_, word)| word.clone()).collect()
     }
 }
@@ -101,12 +111,30 @@ struct Session<'a> {
 pub fn run(options: &TestOptions, matches: &ArgMatches) -> Result<u8> {
     let (run, given) = (&options.run, Given::new(matches));
     let target = run.hardware.target(run.accel)?;
-    options.junit.iter().try_for_each(|path| check_destination("--junit", path))?;
-    let known = options.expect.as_deref().map(Expectations::read).transpose()?.unwrap_or_default();
-    ensure!(run.report.is_none(), "--report is for `vpmu run`; --junit has each test's findings and output");
+    options
+        .junit
+        .iter()
+        .try_for_each(|path| check_destination("--junit", path))?;
+    let known = options
+        .expect
+        .as_deref()
+        .map(Expectations::read)
+        .transpose()?
+        .unwrap_or_default();
+    ensure!(
+        run.report.is_none(),
+        "--report is for `vpmu run`; --junit has each test's findings and output"
+    );
     let mut tests = select(options, &target)?;
-    if let Some((name, _)) = given.0.iter().find(|(name, _)| FOR_ONE_RUN.contains(&name.as_str())) {
-        ensure!(tests.len() == 1 && options.repeat == 1, "--{name} is for one run: name one test");
+    if let Some((name, _)) = given
+        .0
+        .iter()
+        .find(|(name, _)| FOR_ONE_RUN.contains(&name.as_str()))
+    {
+        ensure!(
+            tests.len() == 1 && options.repeat == 1,
+            "--{name} is for one run: name one test"
+        );
     }
 
     // Whatever is wrong with the options or the host shows here, and not as a test's failure.
@@ -117,19 +145,42 @@ pub fn run(options: &TestOptions, matches: &ArgMatches) -> Result<u8> {
     images.userland(target.arch, &run.package)?;
     let mut common = vec![joined("--copy=", files::tree(&cache, target.arch)?)];
     common[0].push(":/.");
-    common.extend(run.timeout.is_none().then(|| format!("--timeout={TIMEOUT}").into()));
+    common.extend(
+        run.timeout
+            .is_none()
+            .then(|| format!("--timeout={TIMEOUT}").into()),
+    );
 
     let (config, mut results) = (kernel.config()?, Results::default());
-    if config.lines().any(|line| line == "CONFIG_PERF_EVENTS_AMD_UNCORE=m") && target.profile.x86.amd_uncore.is_some() {
+    if config
+        .lines()
+        .any(|line| line == "CONFIG_PERF_EVENTS_AMD_UNCORE=m")
+        && target.profile.x86.amd_uncore.is_some()
+    {
         common.push("--module=amd-uncore".into());
     }
     tests.retain(|test| {
-        let lacked = test.device.and_then(|device| kconfig::lacking(&config, device));
-        lacked.inspect(|option| results.skip(&test.name, &format!("the kernel lacks {option}"))).is_none()
+        let lacked = test
+            .device
+            .and_then(|device| kconfig::lacking(&config, device));
+        lacked
+            .inspect(|option| results.skip(&test.name, &format!("the kernel lacks {option}")))
+            .is_none()
     });
-    ensure!(!tests.is_empty(), "the kernel's config lacks the driver; `vpmu kconfig` prints what it needs");
+    ensure!(
+        !tests.is_empty(),
+        "the kernel's config lacks the driver; `vpmu kconfig` prints what it needs"
+    );
 
-    let session = Session { options, given, target, common, known, results: Mutex::new(results), unfit: OnceLock::new() };
+    let session = Session {
+        options,
+        given,
+        target,
+        common,
+        known,
+        results: Mutex::new(results),
+        unfit: OnceLock::new(),
+    };
     session.run_all(&tests)?;
     let results = session.results.into_inner().expect("no worker panicked");
     Ok(u8::from(!results.conclude(options.junit.as_deref())?))
@@ -138,29 +189,61 @@ pub fn run(options: &TestOptions, matches: &ArgMatches) -> Result<u8> {
 /// The tests that the user asked for.
 fn select(options: &TestOptions, target: &Target) -> Result<Vec<Test>> {
     if let Some(script) = &options.script {
-        let text = std::fs::read(script).with_context(|| format!("cannot read --script {}", script.display()))?;
-        let clean = !text.starts_with("\u{feff}".as_bytes()) && memchr::memmem::find(&text, b"\r\n").is_none();
-        ensure!(clean, "{} has a byte-order mark or CRLF line ends, which a shell misreads", script.display());
-        ensure!(options.run.command.is_empty(), "--script is the only test, so it takes no FILTER");
-        let path = script.to_str().context("the name of --script is not UTF-8")?;
+        let text = std::fs::read(script)
+            .with_context(|| format!("cannot read --script {}", script.display()))?;
+        let clean = !text.starts_with("\u{feff}".as_bytes())
+            && memchr::memmem::find(&text, b"\r\n").is_none();
+        ensure!(
+            clean,
+            "{} has a byte-order mark or CRLF line ends, which a shell misreads",
+            script.display()
+        );
+        ensure!(
+            options.run.command.is_empty(),
+            "--script is the only test, so it takes no FILTER"
+        );
+        let path = script
+            .to_str()
+            .context("the name of --script is not UTF-8")?;
         return Ok(vec![Test {
             name: "script".to_owned(),
-            command: ["-c", "chmod +x /script && exec /script"].map(str::to_owned).into(),
+            command: ["-c", "chmod +x /script && exec /script"]
+                .map(str::to_owned)
+                .into(),
             options: vec![format!("--copy={path}:/script")],
             ..Test::default()
         }]);
     }
-    ensure!(target.accel == Accel::Tcg, "the built-in tests need the exact counts of --accel tcg; --script runs anywhere");
-    ensure!(options.run.hardware.fault.is_empty(), "the built-in tests bring their own faults; --fault is for --script");
-    ensure!(options.run.command.len() <= 1, "there can be only one FILTER");
+    ensure!(
+        target.accel == Accel::Tcg,
+        "the built-in tests need the exact counts of --accel tcg; --script runs anywhere"
+    );
+    ensure!(
+        options.run.hardware.fault.is_empty(),
+        "the built-in tests bring their own faults; --fault is for --script"
+    );
+    ensure!(
+        options.run.command.len() <= 1,
+        "there can be only one FILTER"
+    );
     let mut tests = suite::of(&target.profile);
     ensure!(!tests.is_empty(), "the profile has no device to test");
     let names: Vec<String> = tests.iter().map(|test| test.name.clone()).collect();
     if let Some(filter) = options.run.command.first() {
         let filter = filter.to_string_lossy().to_ascii_lowercase();
         let exact = names.contains(&filter);
-        tests.retain(|test| if exact { test.name == filter } else { test.name.contains(&filter) });
-        ensure!(!tests.is_empty(), "no test matches {filter:?}; this profile's are {}", names.join(", "));
+        tests.retain(|test| {
+            if exact {
+                test.name == filter
+            } else {
+                test.name.contains(&filter)
+            }
+        });
+        ensure!(
+            !tests.is_empty(),
+            "no test matches {filter:?}; this profile's are {}",
+            names.join(", ")
+        );
     }
     Ok(tests)
 }
@@ -168,17 +251,23 @@ fn select(options: &TestOptions, target: &Target) -> Result<Vec<Test>> {
 impl Session<'_> {
     /// Runs as many guests at once as the host has cores for.
     fn run_all(&self, tests: &[Test]) -> Result<()> {
-        let rounds = (0..self.options.repeat).flat_map(|round| tests.iter().map(move |test| (round, test)));
+        let rounds =
+            (0..self.options.repeat).flat_map(|round| tests.iter().map(move |test| (round, test)));
         let queue = Mutex::new(Some(rounds));
         let next = || queue.lock().expect("no worker panicked").as_mut()?.next();
         let work = || -> Result<()> {
-            let result = std::iter::from_fn(next).try_for_each(|(round, test)| self.run_one(test, round));
+            let result =
+                std::iter::from_fn(next).try_for_each(|(round, test)| self.run_one(test, round));
             result.inspect_err(|_| *queue.lock().expect("no worker panicked") = None)
         };
         let cores = thread::available_parallelism().map_or(1, usize::from);
         thread::scope(|scope| {
-            let workers: Vec<_> = (0..(cores / usize::from(self.options.run.cpus)).max(1)).map(|_| scope.spawn(work)).collect();
-            workers.into_iter().try_for_each(|worker| worker.join().expect("no worker panicked"))
+            let workers: Vec<_> = (0..(cores / usize::from(self.options.run.cpus)).max(1))
+                .map(|_| scope.spawn(work))
+                .collect();
+            workers
+                .into_iter()
+                .try_for_each(|worker| worker.join().expect("no worker panicked"))
         })
     }
 
@@ -187,25 +276,61 @@ impl Session<'_> {
         let mut options = self.given.without(&["seed"]);
         options.extend((seed != 0).then(|| format!("--seed={seed}").into()));
         let report = tempfile::Builder::new().suffix(".json").tempfile()?;
-        let arguments = [&options[..], &self.common, &[joined("--report=", report.path())]].concat();
+        let arguments = [
+            &options[..],
+            &self.common,
+            &[joined("--report=", report.path())],
+        ]
+        .concat();
         let trial = boot::attempt(test, &arguments, report.path())?;
-        if trial.cut_short && let Some(reason) = self.unfit.get_or_init(|| self.fails_without_a_pmu()) {
+        if trial.cut_short
+            && let Some(reason) = self.unfit.get_or_init(|| self.fails_without_a_pmu())
+        {
             return Err(anyhow!("this kernel fails under --pmu none too:\n{reason}"));
         }
 
-        let choice = self.options.script.as_ref().map_or_else(|| test.name.clone().into(), |path| joined("--script=", path));
-        let words: Vec<_> = [choice].iter().chain(&options).map(|word| quote(word.as_bytes())).collect();
+        let choice = self.options.script.as_ref().map_or_else(
+            || test.name.clone().into(),
+            |path| joined("--script=", path),
+        );
+        let words: Vec<_> = [choice]
+            .iter()
+            .chain(&options)
+            .map(|word| quote(word.as_bytes()))
+            .collect();
         let command = format!("vpmu test {}", String::from_utf8_lossy(&words.join(&b' ')));
-        let name = if self.options.repeat > 1 { format!("{} #{}", test.name, round + 1) } else { test.name.clone() };
-        self.results.lock().expect("no worker panicked").record(&test.name, &name, &trial, &self.known, &command);
+        let name = if self.options.repeat > 1 {
+            format!("{} #{}", test.name, round + 1)
+        } else {
+            test.name.clone()
+        };
+        self.results.lock().expect("no worker panicked").record(
+            &test.name,
+            &name,
+            &trial,
+            &self.known,
+            &command,
+        );
         Ok(())
     }
 
     /// What a guest with no PMU printed, if it could not run a command.
     fn fails_without_a_pmu(&self) -> Option<String> {
         let others = ["pmu", "set", "arch", "accel", "fault"];
-        let mut arguments = [self.given.without(&[&others[..], &FOR_ONE_RUN].concat()), self.common.clone()].concat();
-        arguments.extend(["--pmu=none", &format!("--arch={}", self.target.arch), "--", "true"].map(OsString::from));
+        let mut arguments = [
+            self.given.without(&[&others[..], &FOR_ONE_RUN].concat()),
+            self.common.clone(),
+        ]
+        .concat();
+        arguments.extend(
+            [
+                "--pmu=none",
+                &format!("--arch={}", self.target.arch),
+                "--",
+                "true",
+            ]
+            .map(OsString::from),
+        );
         match boot::run(&arguments) {
             Ok((0, _)) => None,
             Ok((_, output)) => Some(output),

@@ -22,7 +22,10 @@ impl Test {
         Self {
             name: name.to_owned(),
             device: Some(device),
-            command: format!("/guest-tests/{command}").split(' ').map(str::to_owned).collect(),
+            command: format!("/guest-tests/{command}")
+                .split(' ')
+                .map(str::to_owned)
+                .collect(),
             ..Self::default()
         }
     }
@@ -38,12 +41,27 @@ pub fn of(profile: &Profile) -> Vec<Test> {
     let mut tests: Vec<Test> = [x86(profile), arm64(profile), s390(profile)].concat();
     for fault in FAULTS {
         for case in fault.cases_for(profile) {
-            let device = case.devices.iter().find(|device| device.is_in(profile)).map(|device| table(*device));
+            let device = case
+                .devices
+                .iter()
+                .find(|device| device.is_in(profile))
+                .map(|device| table(*device));
             let name = case.script.trim_end_matches(".sh");
-            let mut test = Test::new(name, device.expect("the case holds for the profile"), case.script);
+            let mut test = Test::new(
+                name,
+                device.expect("the case holds for the profile"),
+                case.script,
+            );
             test.options.push(format!("--fault={}", fault.name));
-            test.options.extend(case.environment().iter().map(|variable| format!("--env={variable}")));
-            tests.push(Test { fault: Some(case), ..test });
+            test.options.extend(
+                case.environment()
+                    .iter()
+                    .map(|variable| format!("--env={variable}")),
+            );
+            tests.push(Test {
+                fault: Some(case),
+                ..test
+            });
         }
     }
     tests
@@ -65,15 +83,31 @@ fn x86(profile: &Profile) -> Vec<Test> {
     let (config, mut tests) = (&profile.x86, Vec::new());
     if let Some(core) = &config.amd_core {
         let version = if core.perfmon_v2 { 2 } else { 0 };
-        tests.push(Test::new("amd_core", "x86.amd_core", &format!("amd_core/exact.sh {version}")));
+        tests.push(Test::new(
+            "amd_core",
+            "x86.amd_core",
+            &format!("amd_core/exact.sh {version}"),
+        ));
     }
     if config.intel_core.is_some() {
-        tests.push(Test::new("intel_core", "x86.intel_core", "intel_core/exact.sh"));
+        tests.push(Test::new(
+            "intel_core",
+            "x86.intel_core",
+            "intel_core/exact.sh",
+        ));
     }
     if let (Some(_), Some(cpu)) = (&config.amd_uncore, config.cpu) {
-        let command = format!("amd_uncore/counters.sh {:x}h {}", cpu.family, 1 + u8::from(config.smt));
+        let command = format!(
+            "amd_uncore/counters.sh {:x}h {}",
+            cpu.family,
+            1 + u8::from(config.smt)
+        );
         tests.push(Test::new("amd_uncore/counters", "x86.amd_uncore", &command));
-        tests.push(Test::new("amd_uncore/whole", "x86.amd_uncore", "amd_uncore/whole.sh"));
+        tests.push(Test::new(
+            "amd_uncore/whole",
+            "x86.amd_uncore",
+            "amd_uncore/whole.sh",
+        ));
     }
     if let Some(rdt) = &config.rdt {
         let command = format!("resctrl/model.sh {} {} 4", rdt.rmids, rdt.classes);
@@ -83,10 +117,18 @@ fn x86(profile: &Profile) -> Vec<Test> {
 }
 
 fn arm64(profile: &Profile) -> Vec<Test> {
-    let pmuv3 = profile.arm64.pmuv3.iter().map(|_| Test::new("armv8_pmuv3", "arm64.pmuv3", "armv8_pmuv3/exact.sh"));
+    let pmuv3 = profile
+        .arm64
+        .pmuv3
+        .iter()
+        .map(|_| Test::new("armv8_pmuv3", "arm64.pmuv3", "armv8_pmuv3/exact.sh"));
     let apple = profile.arm64.apple.iter().map(|apple| {
         let core: String = format!("{:?}", apple.core).to_ascii_lowercase();
-        Test::new("apple_m1_cpu_pmu", "arm64.apple", &format!("apple_m1_cpu_pmu/exact.sh {core}"))
+        Test::new(
+            "apple_m1_cpu_pmu",
+            "arm64.apple",
+            &format!("apple_m1_cpu_pmu/exact.sh {core}"),
+        )
     });
     pmuv3.chain(apple).collect()
 }
@@ -94,11 +136,18 @@ fn arm64(profile: &Profile) -> Vec<Test> {
 fn s390(profile: &Profile) -> Vec<Test> {
     let mut tests = Vec::new();
     if profile.s390.counters.is_some() {
-        tests.push(Test::new("cpum_cf", "s390.counters", "cpum_cf/counters.sh").with("--package=s390-tools"));
+        tests.push(
+            Test::new("cpum_cf", "s390.counters", "cpum_cf/counters.sh")
+                .with("--package=s390-tools"),
+        );
     }
     if let Some(sampling) = &profile.s390.sampling {
         let test = |name: &str, arguments: &str| {
-            Test::new(&format!("cpum_sf/{name}"), "s390.sampling", &format!("cpum_sf/{name}.sh{arguments}"))
+            Test::new(
+                &format!("cpum_sf/{name}"),
+                "s390.sampling",
+                &format!("cpum_sf/{name}.sh{arguments}"),
+            )
         };
         tests.push(test("stress", ""));
         tests.push(test("profile", " rB0000:-c50021: cycles:-F4000:-a"));
