@@ -51,6 +51,11 @@ fact() {
 	echo "fact $1 $2"
 }
 
+# breaks RULE: the test itself breaks that rule, so a finding is not the driver's fault.
+breaks() {
+	echo "breaks $1"
+}
+
 finish() {
 	# An injected fault may excuse some lines.
 	same clean-log "$(dmesg | grep -v -E "${FAULT_MAY_LOG:-^$}" | grep -E -m 3 'WARNING:.* at |BUG:|Oops|unchecked MSR|unknown reason|Dazed|LOCKUP|Firmware Bug.*PMU')" ''

@@ -9,6 +9,7 @@ check_amd_registers() {
 	logged version "\.\.\. version: +$1\$"
 	logged counters '\.\.\. generic (registers|counters): +6$'
 	allow_msr_access
+	breaks x86.reserved-bits
 	check_msr_keeps select-ignores-reserved-bits 0xc001020a 0xffffffffffbfffff 0x30fff97ffff
 	check_msr_keeps counter-has-48-bits 0xc001020b 0xffffffffffffffff 0xffffffffffff
 	check_msr_absent seventh-counter-raises-gp 0xc001020d

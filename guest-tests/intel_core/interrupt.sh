@@ -29,10 +29,10 @@ overflow() {
 	taskset 1 workload loop 1000
 } >/dev/null
 
-# As a fixed interrupt, the PMI goes to a handler that Linux has for spurious ones.
-lvtpc 0xff >/dev/null
+# As a fixed interrupt, the PMI goes to Linux's handler for APIC errors, which only ends it.
+lvtpc 0xfe >/dev/null
 overflow
-same pmi-masks-lvtpc $(($(lvtpc))) $((0x100ff))
+same pmi-masks-lvtpc $(($(lvtpc))) $((0x100fe))
 workload wrmsr $DEBUGCTL 0x1000 >/dev/null
 overflow
 same pmi-freezes "$(workload rdmsr $GLOBAL_STATUS)" 0x800000000000008

@@ -9,6 +9,7 @@ check_intel_registers() {
 	logged counters '\.\.\. generic (registers|counters): +4$'
 	logged fixed-counters '\.\.\. fixed-purpose (events|counters): +3$'
 	allow_msr_access
+	breaks x86.reserved-bits
 	check_msr_keeps legacy-write-sign-extends 0xc4 0x123480000000 0xffff80000000
 	check_msr_keeps full-width-write 0x4c4 0x123480000000 0x123480000000
 	check_msr_absent fifth-counter-raises-gp 0xc5

@@ -8,6 +8,7 @@ check_rdt_registers() {
 	logged driver 'resctrl: L3 monitoring detected'
 	check_l3_is_shared
 	allow_msr_access
+	breaks x86.reserved-bits
 	check_msr_refuses rmid-out-of-range 0xc8f "$1"
 	check_msr_refuses class-out-of-range 0xc8f $((($2 ? $2 : 1) << 32))
 	check_msr_refuses select-reserved-bit 0xc8d 0x101

@@ -5,7 +5,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use super::run::Report;
 use super::symbols::Symbols;
 use super::timeline::{Lane, Timeline, Track};
-use crate::check::{Entry, Finding, Record, Severity};
+use crate::check::{Entry, Finding, Hex, Record, Severity};
 
 /// The height of a track's highest bar, in the drawing's units.
 const HEIGHT: u128 = 100;
@@ -82,8 +82,8 @@ fn finding(finding: &Finding, timeline: &Timeline, symbols: &Symbols) -> Markup 
                     div.scroll {
                         table.accesses {
                             tr { @for title in ["seconds", "where", "access", "value", "fields"] { th { (title) } } }
-                            @for (index, record) in (1..).zip(&incident.history) {
-                                tr.culprit[index == incident.history.len()] { (access(record, symbols)) }
+                            @for (index, record) in incident.history.iter().enumerate() {
+                                tr.culprit[Some(index) == incident.culprit()] { (access(record, symbols)) }
                             }
                         }
                     }
@@ -106,7 +106,8 @@ fn access(record: &Record, symbols: &Symbols) -> Markup {
             td { (verb) (it.register) }
             td { @if let Some(value) = it.value { (value) } }
             td {
-                @for (name, value) in &it.fields { (name) "=" (format!("{value:#x} ")) }
+                @for (name, value) in &it.fields { (name) "=" @if *value < 10 { (value) } @else { (Hex(*value)) } " " }
+                @if let Some(Hex(number)) = it.value.filter(|_| it.counter.is_some() || it.register.ends_with("interval")) { (number) " " }
                 @if let Some(counter) = &it.counter { "(" (counter) ") " }
                 @if let Some(address) = it.address { span.quiet { "at " (address) " " } }
                 @if let Some(exception) = &it.exception { b { (exception) " " } }
@@ -119,23 +120,24 @@ fn access(record: &Record, symbols: &Symbols) -> Markup {
 }
 
 fn lane(vcpu: usize, lane: &Lane, timeline: &Timeline) -> Markup {
-    let width = timeline.bucket(timeline.end) + 1;
+    let shown = timeline.shown();
+    let (first, width) = (shown.start, shown.len());
     html! {
         h3 { "vCPU " (vcpu) }
         @if lane.tracks.is_empty() { p.quiet { "No counts and no interrupts." } }
         @for (track, spans) in &lane.tracks {
             @let whole = spans.iter().fold(0, |whole, span| track.merge(whole, *span));
             @let (title, caption) = match track {
-                Track::Counter(name) => (name.as_str(), format!("{whole} events")),
-                Track::Interrupts => ("interrupts", format!("{whole} raised")),
-                Track::RingFill => ("ring fill", format!("at most {whole} full blocks")),
+                Track::Counter(name) => (name.as_str(), format!("events: {whole}")),
+                Track::Interrupts => ("interrupts", format!("raised: {whole}")),
+                Track::RingFill => ("ring fill", format!("most full blocks: {whole}")),
             };
             div.track {
                 div { (title) small.quiet { (caption) } }
                 svg viewBox={ "0 0 " (width) " " (HEIGHT) } preserveAspectRatio="none" role="img" aria-label=(title) {
-                    path d=(bars(&spans[..width])) {}
+                    path d=(bars(&spans[shown.clone()])) {}
                     @for incident in timeline.incidents.iter().filter(|it| it.vcpu == vcpu) {
-                        @let (rule, x) = (incident.key.0, incident.ns as f64 / timeline.span() as f64);
+                        @let (rule, x) = (incident.key.0, incident.ns as f64 / timeline.span() as f64 - first as f64);
                         line.(rule.severity()) x1=(x) x2=(x) y1="0" y2=(HEIGHT) { title { (rule) } }
                     }
                 }
@@ -144,7 +146,7 @@ fn lane(vcpu: usize, lane: &Lane, timeline: &Timeline) -> Markup {
         div.track {
             small.axis.quiet {
                 @for quarter in 0..=4 {
-                    span { (format!("{:.2} s", seconds(timeline.span() * width as u64 * quarter / 4))) }
+                    span { (format!("{:.2} s", seconds(timeline.span() * (4 * first + width * quarter) as u64 / 4))) }
                 }
             }
         }
@@ -164,4 +166,29 @@ fn bars(spans: &[u64]) -> String {
 
 fn seconds(ns: u64) -> f64 {
     ns as f64 / 1e9
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_hostile_symbol_stays_text() {
+        let report = json!({
+            "version": "1", "packages": [], "events": [], "interrupts": {"raised": 0, "delivered": 0},
+            "findings": [{
+                "rule": "s390.bad-sdbt", "severity": "error", "vcpu": 0, "pc": "0x10", "count": 1,
+                "symbol": "</code><script>alert(1)</script>", "detail": "<img src=x>",
+            }],
+        });
+        let page = page(
+            &serde_json::from_value(report).unwrap(),
+            &Timeline::default(),
+        );
+        assert!(
+            page.contains("&lt;script&gt;") && !page.contains("<script") && !page.contains("<img")
+        );
+    }
 }

@@ -10,7 +10,9 @@ use crate::check::Finding;
 
 /// Symbols are asked for by the 64 KiB, which is more than any function takes.
 const WINDOW_BITS: u32 = 16;
-/// How long the guest may take over them.
+/// How long the guest may take to show that it has heard the request.
+const SIGN_OF_LIFE: Duration = Duration::from_secs(10);
+/// How long it may then take over it.
 const PATIENCE: Duration = Duration::from_secs(60);
 /// The most that it may send.
 const REPLY_LIMIT: u64 = 16 << 20;
@@ -46,19 +48,18 @@ impl Symbols {
             .iter()
             .map(|window| format!("-e {window:012x} "));
         control.write_all((prefixes.collect::<String>() + "\n").as_bytes())?;
-        self.read(Until(control, Instant::now() + PATIENCE))
+        // It starts with an empty line, which may be behind the padding of the archive of `/out`.
+        let mut reply = BufReader::new(Until(control, Instant::now() + SIGN_OF_LIFE));
+        reply.skip_until(b'\n')?;
+        reply.get_mut().1 = Instant::now() + PATIENCE;
+        self.read(reply)
     }
 
     /// Reads lines of `/proc/kallsyms`, up to the line `end`.
-    fn read(&mut self, reply: impl Read) -> io::Result<()> {
-        for line in BufReader::new(reply.take(REPLY_LIMIT)).split(b'\n') {
+    fn read(&mut self, reply: impl BufRead) -> io::Result<()> {
+        for line in reply.take(REPLY_LIMIT).split(b'\n') {
             let line = String::from_utf8_lossy(&line?).into_owned();
-            // The archive of `/out` may have left its padding.
-            match line
-                .trim_matches('\0')
-                .split_whitespace()
-                .collect::<Vec<_>>()[..]
-            {
+            match line.split_whitespace().collect::<Vec<_>>()[..] {
                 ["end"] => break,
                 [address, "t" | "T" | "w" | "W", name, ..] => {
                     if let Ok(address) = u64::from_str_radix(address, 16) {
@@ -117,9 +118,8 @@ mod tests {
 
     #[test]
     fn an_address_is_named_only_where_the_guest_listed_the_functions() {
-        let symbols = symbols(
-            "\x00\x001fff0 t first\t[module]\n20100 T second\n20200 d data\nend\n20300 t late\n",
-        );
+        let symbols =
+            symbols("1fff0 t first\t[module]\n20100 T second\n20200 d data\nend\n20300 t late\n");
         assert_eq!(symbols.name(0x20004).unwrap(), "first+0x14");
         assert_eq!(symbols.name(0x20300).unwrap(), "second+0x200");
         assert_eq!(symbols.name(0x1ffef), None);

@@ -1,11 +1,12 @@
 //! What the HTML report keeps of a trace, in bounded space.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
 
 use crate::check::{Entry, Hex, Record, Rule, Transfer};
 
 /// How many spans the run's time is cut into.
-pub const BUCKETS: usize = 400;
+const BUCKETS: usize = 400;
 /// The shortest span, in nanoseconds.
 const FINEST: u64 = 100_000;
 /// How many records are kept from before a finding.
@@ -60,6 +61,15 @@ pub struct Incident {
     pub history: Vec<Record>,
 }
 
+impl Incident {
+    /// Where in the history the last access at the finding's PC is.
+    pub fn culprit(&self) -> Option<usize> {
+        self.history.iter().rposition(
+            |record| matches!(&record.entry, Entry::Read(it) | Entry::Write(it) if it.pc == self.key.1),
+        )
+    }
+}
+
 /// A trace, condensed.
 #[derive(Default)]
 pub struct Timeline {
@@ -68,7 +78,7 @@ pub struct Timeline {
     /// One for each finding.
     pub incidents: Vec<Incident>,
     /// The time of the last record.
-    pub end: u64,
+    end: u64,
     doublings: u32,
 }
 
@@ -78,8 +88,16 @@ impl Timeline {
         FINEST << self.doublings
     }
 
+    /// The spans from the first in which anything happened, which leaves out most of the boot.
+    pub fn shown(&self) -> Range<usize> {
+        let tracks = self.lanes.values().flat_map(|lane| lane.tracks.values());
+        let starts = tracks.filter_map(|spans| spans.iter().position(|figure| *figure != 0));
+        let incidents = self.incidents.iter().map(|it| self.bucket(it.ns));
+        starts.chain(incidents).min().unwrap_or(0)..self.bucket(self.end) + 1
+    }
+
     /// The span that `ns` is in.
-    pub fn bucket(&self, ns: u64) -> usize {
+    fn bucket(&self, ns: u64) -> usize {
         (ns / self.span()).try_into().unwrap_or(usize::MAX)
     }
 
@@ -195,5 +213,64 @@ impl Lane {
             self.recent.pop_front();
         }
         self.recent.push_back(record);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn push(timeline: &mut Timeline, ns: u64, mut entry: Value) {
+        (entry["ns"], entry["vcpu"], entry["pc"]) = (ns.into(), 0.into(), "0x0".into());
+        timeline.push(serde_json::from_value(entry).unwrap());
+    }
+
+    fn whole(timeline: &Timeline, track: &Track) -> u64 {
+        let spans = timeline.lanes[&0].tracks[track].iter();
+        spans.fold(0, |whole, span| track.merge(whole, *span))
+    }
+
+    #[test]
+    fn a_long_run_keeps_its_totals_in_bounded_space() {
+        let mut timeline = Timeline::default();
+        let counter = |kind, value| json!({"kind": kind, "register": "", "counter": "core 0", "value": value});
+        for round in 0..2000 {
+            let ns = round * 1_000_000_007;
+            push(&mut timeline, ns, counter("write", "0xffffffffff00"));
+            push(&mut timeline, ns, json!({"kind": "interrupt"}));
+            push(&mut timeline, ns, counter("read", "0x4"));
+        }
+        assert_eq!(whole(&timeline, &Track::Interrupts), 2000);
+        assert_eq!(
+            whole(&timeline, &Track::Counter("core 0".into())),
+            2000 * 0x104
+        );
+        let lane = &timeline.lanes[&0];
+        assert!(lane.recent.len() == HISTORY && lane.tracks.values().all(|it| it.len() == BUCKETS));
+    }
+
+    #[test]
+    fn the_ring_fills_with_the_blocks_that_the_sampler_has_left_and_the_driver_has_not_reset() {
+        let mut timeline = Timeline::default();
+        for (register, block) in [
+            ("trailer", 1),
+            ("trailer", 2),
+            ("swap", 1),
+            ("trailer", 3),
+            ("swap", 3),
+        ] {
+            let fields = if register == "swap" {
+                json!({"F": 1})
+            } else {
+                json!({})
+            };
+            let (register, address) = (format!("SDB.{register}"), Hex(block << 12));
+            let read =
+                json!({"kind": "read", "register": register, "address": address, "fields": fields});
+            push(&mut timeline, 0, read);
+        }
+        assert_eq!(whole(&timeline, &Track::RingFill), 2);
     }
 }

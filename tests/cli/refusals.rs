@@ -95,3 +95,34 @@ fn bad_options_are_named() {
         refuses(vpmu(&["run"]).args(options).arg("true"), &[word]);
     }
 }
+
+#[test]
+fn a_rule_that_is_unknown_or_does_not_fit_gets_the_profiles_rules() {
+    for (rule, problem) in [
+        ("s390.bad", "unknown rule"),
+        ("x86.reserved-bits", "does not fit"),
+    ] {
+        refuses(
+            &mut vpmu(&["run", "--pmu=s390-z15", "--break-on", rule, "true"]),
+            &[
+                rule,
+                problem,
+                "s390.partial-sdb-reset, s390.interval-out-of-range, s390.bad-sdbt",
+            ],
+        );
+    }
+    refuses(
+        &mut vpmu(&["run", "--pmu=s390-z15", "--break-on=s390.bad-sdbt", "true"]),
+        &["needs --gdb"],
+    );
+}
+
+#[test]
+fn a_back_end_refuses_the_debugging_options_that_it_cannot_honour() {
+    for (option, name) in [("--gdb=1234", "--gdb"), ("--trace=/dev/null", "--trace")] {
+        refuses(
+            &mut vpmu(&["run", "--accel=nested-kvm", option, "true"]),
+            &[name],
+        );
+    }
+}

@@ -191,7 +191,7 @@ impl Boot {
         Ok(run)
     }
 
-    /// Runs a script, all of whose checks must pass.
+    /// Runs a script, all of whose checks must pass, and which breaks no rule but those that it names.
     pub fn run(&self, script: &str, arguments: &[&str]) -> Result<Run, Failed> {
         let run = self.attempt(script, arguments)?;
         let passed = run.status == Some(0) && run.stdout.lines().any(|line| line == "finished");
@@ -202,6 +202,17 @@ impl Boot {
             run.stdout,
             run.stderr
         );
+        let findings = run.report["findings"].as_array().into_iter().flatten();
+        for finding in findings.filter(|finding| finding["severity"] == "error") {
+            let mut named = run
+                .stdout
+                .lines()
+                .filter_map(|line| line.strip_prefix("breaks "));
+            ensure!(
+                named.any(|rule| finding["rule"] == rule),
+                "unexpected finding {finding}"
+            );
+        }
         Ok(run)
     }
 }

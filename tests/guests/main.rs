@@ -10,6 +10,7 @@ mod harness;
 mod intel;
 mod kvm;
 mod resctrl;
+mod rules;
 mod s390;
 mod uncore;
 mod x86;
@@ -29,6 +30,7 @@ fn main() {
         intel::trials(),
         kvm::trials(),
         resctrl::trials(),
+        rules::trials(),
         s390::trials(),
         uncore::trials(),
         x86::trials(),
