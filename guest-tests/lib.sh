@@ -56,6 +56,12 @@ breaks() {
 	echo "breaks $1"
 }
 
+# skip REASON: the test cannot run on this kernel, and so does not pass.
+skip() {
+	echo "skip $1"
+	exit $((failures > 0))
+}
+
 finish() {
 	# An injected fault may excuse some lines.
 	same clean-log "$(dmesg | grep -v -E "${FAULT_MAY_LOG:-^$}" | grep -E -m 3 'WARNING:.* at |BUG:|Oops|unchecked MSR|unknown reason|Dazed|LOCKUP|Firmware Bug.*PMU')" ''

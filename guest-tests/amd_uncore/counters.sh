@@ -83,7 +83,7 @@ done
 bandwidth=$(($(monitored mon_groups/job mbm_total_bytes) / 64 / runs))
 near bandwidth "$bandwidth" $LINES 5%
 near fabric-agrees "$fabric" "$bandwidth" 2%
-if [ "$family" = 19h ] && ! uname -r | grep -q '^6\.1\.'; then
+if [ "$family" = 19h ] && has_umc_driver; then
 	logged umc-driver '4 amd_umc_7 counters detected'
 	near controllers-agree "$(grep amd_umc count.csv | sum)" "$bandwidth" 2%
 fi

@@ -15,6 +15,10 @@ check_l3_is_shared() {
 	same l3-shared "$(cat /sys/devices/system/cpu/cpu0/cache/index3/shared_cpu_list)" "$(cat /sys/devices/system/cpu/online)"
 }
 
+has_umc_driver() {
+	grep -q amd_uncore_umc /proc/kallsyms
+}
+
 mount_resctrl() {
 	succeeds mount mount -t resctrl resctrl $RESCTRL
 }

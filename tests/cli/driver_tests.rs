@@ -89,6 +89,16 @@ fn a_kernel_that_cannot_be_tested_exits_125() {
 }
 
 #[test]
+fn a_test_whose_driver_the_kernel_predates_is_skipped() {
+    let arguments = ["test", "near-saturation", "--pmu=amd-zen4", "--kernel=6.1"];
+    let output = text(&exits(125, &mut vpmu(&arguments)).stdout);
+    assert!(
+        output.starts_with("skip  faults/near-saturation"),
+        "{output}"
+    );
+}
+
+#[test]
 fn kconfig_has_the_profiles_drivers_and_no_others() {
     let fragment = text(&exits(0, &mut vpmu(&["kconfig", "--pmu=amd-zen2"])).stdout);
     assert!(fragment.contains("CONFIG_PERF_EVENTS_AMD_UNCORE=y\n") && !fragment.contains("INTEL"));

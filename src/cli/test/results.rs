@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
 use super::boot::Trial;
@@ -46,6 +46,11 @@ impl Results {
         known: &Expectations,
         command: &str,
     ) {
+        let mut lines = trial.output.lines();
+        let excuse = lines.find_map(|line| line.strip_prefix("skip "));
+        if let Some(reason) = excuse.filter(|_| trial.reasons.is_empty()) {
+            return self.skip(name, reason);
+        }
         let (old, new): (Vec<&str>, Vec<&str>) = trial
             .reasons
             .iter()
@@ -88,7 +93,7 @@ impl Results {
         self.0.push((verdict, case));
     }
 
-    /// Prints the totals, and returns whether nothing failed.
+    /// Prints the totals, and returns whether nothing failed. It is an error if no test could run.
     pub fn conclude(self, junit: Option<&Path>) -> Result<bool> {
         let count = |wanted: Verdict| {
             self.0
@@ -113,6 +118,10 @@ impl Results {
             std::fs::write(path, report.to_string()?)
                 .with_context(|| format!("cannot write --junit {}", path.display()))?;
         }
+        ensure!(
+            passed + failed + known > 0,
+            "this kernel can run none of the tests"
+        );
         Ok(failed == 0)
     }
 }
