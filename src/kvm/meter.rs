@@ -23,6 +23,8 @@ pub struct Metrics {
     pub exits: u64,
     /// Times that the adapter interrupted the vCPU.
     pub kicks: u64,
+    /// Interrupts that the device raised.
+    pub interrupts: u64,
     /// Overflows that had to wait for their turn.
     pub throttled: u64,
 }
@@ -135,6 +137,7 @@ impl Meter {
         }
         if interrupted {
             self.pace.interrupted(now);
+            self.metrics.interrupts += 1;
         }
         let wait = if deferring {
             Some(Duration::ZERO)
