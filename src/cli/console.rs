@@ -26,6 +26,8 @@ const WARNINGS: [&str; 6] = [
 pub struct Log {
     /// Whether the kernel oopsed or panicked.
     pub crashed: bool,
+    /// Whether it killed a process for want of memory.
+    pub out_of_memory: bool,
     /// The lines of its warnings, oopses and panics.
     pub reports: Vec<String>,
     /// The last lines of any kind.
@@ -53,6 +55,7 @@ impl Log {
         let message = message(&line);
         let crash = message.starts_with("Kernel panic - not syncing") || is_oops(message);
         self.crashed |= crash;
+        self.out_of_memory |= message.starts_with("Out of memory: Killed");
         if crash || WARNINGS.iter().any(|start| message.starts_with(start)) {
             self.report_lines_left = REPORT_LINES;
         }

@@ -13,6 +13,7 @@ use strum::VariantArray;
 use super::backend::tcg::{self, Board, Tcg};
 use super::backend::{self, kernel_command_line, kvm};
 use super::cache::Cache;
+use super::debian::lock::Lock;
 use super::image::qemu::Qemu;
 use super::image::{Images, initramfs, kconfig, kernel};
 use super::options::{Accel, PmuOptions, RunOptions};
@@ -36,9 +37,10 @@ impl Fetch {
     /// Fetches, and says where things are.
     pub fn text(&self) -> Result<String> {
         let options = &self.options;
-        let target = options.hardware.target(options.accel)?;
+        let target = options.target()?;
         let cache = Cache::locate()?;
-        let mut images = Images::new(&cache);
+        let lock = options.lock.as_deref().map(Lock::extend).transpose()?;
+        let mut images = Images::with_lock(&cache, options, lock);
         let kernel = images.kernel_for(&target, options.kernel.as_deref())?;
         let userland = images.userland(target.arch, &options.package)?;
         if target.accel == Accel::NestedKvm {
@@ -47,6 +49,7 @@ impl Fetch {
         let tcg = (target.accel != Accel::Kvm)
             .then(|| Tcg::new(target.arch, options, &mut images))
             .transpose()?;
+        images.lock.as_ref().map(Lock::save).transpose()?;
         let paths = [
             ("kernel", Some(kernel.file)),
             ("vmlinux", kernel.vmlinux),
@@ -202,8 +205,20 @@ pub fn qemu_args(options: &PmuOptions) -> Result<String> {
 }
 
 /// `vpmu kconfig`.
-pub fn kconfig(options: &PmuOptions) -> Result<String> {
-    Ok(kconfig::fragment(&options.target(Accel::Tcg)?).join("\n"))
+#[derive(Args)]
+pub struct Kconfig {
+    #[command(flatten)]
+    hardware: PmuOptions,
+    /// Add what the kernel needs for `vpmu run --root`.
+    #[arg(long)]
+    root: bool,
+}
+
+impl Kconfig {
+    /// The fragment.
+    pub fn text(&self) -> Result<String> {
+        Ok(kconfig::fragment(&self.hardware.target(Accel::Tcg)?, self.root).join("\n"))
+    }
 }
 
 /// `vpmu doctor`.

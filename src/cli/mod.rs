@@ -10,11 +10,15 @@ mod deterministic;
 mod html;
 mod image;
 mod info;
+mod manual;
+mod measure;
 mod options;
 mod outbox;
+mod root;
 mod run;
 mod scratch;
 mod session;
+mod stored;
 mod symbols;
 mod test;
 mod timeline;
@@ -50,11 +54,15 @@ struct Cli {
 enum Command {
     /// Boot a guest and run COMMAND in it, or else a shell.
     Run(options::RunOptions),
+    /// Count COMMAND's instructions and other events in a guest, and hold them to a baseline.
+    Stat(measure::stat::StatOptions),
+    /// Profile COMMAND in a guest, into a flame graph, folded stacks or perf.data.
+    Record(measure::record::RecordOptions),
     /// Test a kernel's PMU drivers, with and without faults.
     Test(test::TestOptions),
     /// Print the config fragment that a kernel needs to run here.
-    Kconfig(options::PmuOptions),
-    /// Download what `run` would need with the same options, and say where it is.
+    Kconfig(info::Kconfig),
+    /// Download what `run` would need with the same options, and pin it with --lock.
     Fetch(info::Fetch),
     /// List the built-in profiles, a profile's events, the faults or the rules.
     List(info::List),
@@ -62,6 +70,10 @@ enum Command {
     QemuArgs(options::PmuOptions),
     /// Say what this host can do, and how to get what it lacks.
     Doctor,
+    /// Print a script that completes vpmu's arguments in a shell.
+    Completions(manual::Completions),
+    /// Print the manual page, for `man -l -`.
+    Man,
     /// Be the first process of the machine that `--accel nested-kvm` boots.
     #[command(hide = true)]
     NestedRig,
@@ -84,12 +96,16 @@ pub fn main() -> ExitCode {
             &options,
             matches.subcommand_matches("test").unwrap_or(&matches),
         ),
-        Command::Kconfig(options) => info::kconfig(&options).and_then(print),
+        Command::Stat(options) => measure::stat::run(&options),
+        Command::Record(options) => measure::record::run(&options),
+        Command::Kconfig(kconfig) => kconfig.text().and_then(print),
         Command::Fetch(fetch) => fetch.text().and_then(print),
         Command::List(list) => list.text().and_then(print),
         Command::QemuArgs(options) => info::qemu_args(&options).and_then(print),
         Command::NestedRig => crate::rig::main(),
         Command::Doctor => info::doctor().and_then(print),
+        Command::Completions(completions) => completions.text(Cli::command()).and_then(print),
+        Command::Man => manual::page(Cli::command()).and_then(print),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         note(format_args!("{error:#}"));

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use clap::{Args, ValueEnum};
+use clap::{Args, ValueEnum, ValueHint};
 
 use super::debug::DebugOptions;
 use super::host_arch;
+use super::root::Root;
 use crate::fault::Plan;
 use crate::profile::{Arch, Kind, Profile};
 
@@ -40,7 +41,7 @@ pub struct PmuOptions {
     /// Override one key of the profile (repeatable).
     #[arg(long, value_name = "KEY=VALUE")]
     pub set: Vec<String>,
-    /// The guest's architecture [default: the profile's, or else the host's].
+    /// The guest's architecture [default: the profile's, or else --root's or the host's].
     #[arg(long, value_name = "x86_64|aarch64|s390x", value_parser = arch)]
     pub arch: Option<Arch>,
     /// Inject a fault (see `vpmu list faults`; repeatable).
@@ -69,16 +70,26 @@ pub struct Target {
 }
 
 impl PmuOptions {
-    /// Loads the profile and settles the defaults.
-    pub fn target(&self, accel: Accel) -> Result<Target> {
-        let arch = self.arch.map_or_else(host_arch, Ok)?;
+    /// The profile's name or file.
+    pub fn profile_name(&self, arch: Arch, accel: Accel) -> &OsStr {
         let default = match (accel, arch) {
             (Accel::Kvm | Accel::NestedKvm, _) => "host",
             (_, Arch::X86_64) => "amd-zen4",
             (_, Arch::Aarch64) => "arm-pmuv3",
             (_, Arch::S390x) => "s390-z15",
         };
-        let profile = Profile::load(self.pmu.as_deref().unwrap_or(default.as_ref()), &self.set)?;
+        self.pmu.as_deref().unwrap_or(default.as_ref())
+    }
+
+    /// Loads the profile and settles the defaults.
+    pub fn target(&self, accel: Accel) -> Result<Target> {
+        self.target_or(accel, host_arch()?)
+    }
+
+    /// The same, for the architecture `usual` unless the options name another.
+    fn target_or(&self, accel: Accel, usual: Arch) -> Result<Target> {
+        let arch = self.arch.unwrap_or(usual);
+        let profile = Profile::load(self.profile_name(arch, accel), &self.set)?;
         if let (Some(own), Some(asked)) = (profile.arch, self.arch) {
             ensure!(
                 own == asked,
@@ -136,7 +147,8 @@ pub struct RunOptions {
     /// The number of vCPUs.
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=MAX_CPUS))]
     pub cpus: u8,
-    /// The guest's memory, such as 512M or 2G [default: 512M, plus room for its files].
+    /// The guest's memory, such as 512M or 2G [default: 512M, or 2G for --root, stat and
+    /// record, plus room for its files].
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub memory: Option<u64>,
     /// Stop the guest this long after it starts, and exit 124.
@@ -151,6 +163,9 @@ pub struct RunOptions {
     /// Add a Debian package, with its dependencies, to the guest (repeatable).
     #[arg(long, value_name = "NAME", value_parser = package)]
     pub package: Vec<String>,
+    /// Give the guest the host's files, or this tree, as its root. What it changes stays in its memory.
+    #[arg(long, value_name = "host|DIR", value_hint = ValueHint::DirPath)]
+    pub root: Option<PathBuf>,
     /// Bring the guest's /out back into this folder.
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
@@ -169,12 +184,29 @@ pub struct RunOptions {
     /// Pass one more argument to QEMU (repeatable).
     #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
     pub qemu_arg: Vec<OsString>,
+    /// Use the kernel, userland and QEMU that this file pins. `vpmu fetch` writes it.
+    #[arg(long, value_name = "FILE")]
+    pub lock: Option<PathBuf>,
+    /// Download nothing, and fail if the cache lacks something.
+    #[arg(long)]
+    pub offline: bool,
     /// The command and its arguments.
     #[arg(value_name = "COMMAND", trailing_var_arg = true)]
     pub command: Vec<OsString>,
 }
 
 impl RunOptions {
+    /// Loads the profile and settles the defaults.
+    pub fn target(&self) -> Result<Target> {
+        let Some(root) = Root::of(self)? else {
+            return self.hardware.target(self.accel);
+        };
+        let usual = root.arch().map_or_else(host_arch, Ok)?;
+        let target = self.hardware.target_or(self.accel, usual)?;
+        Root::check(self, &target)?;
+        Ok(target)
+    }
+
     /// Whether `--report` names a page.
     pub fn wants_html(&self) -> bool {
         let extension = self.report.as_deref().and_then(Path::extension);

@@ -13,6 +13,7 @@ use super::console::Log;
 use super::image::initramfs::Overlay;
 use super::image::qemu::Qemu;
 use super::image::{Images, Version};
+use super::measure::Tool;
 use super::options::{RunOptions, Target};
 use super::session::{End, Session};
 use super::symbols::Symbols;
@@ -25,6 +26,8 @@ use crate::device::{self, Provenance};
 
 /// The memory that a guest gets by default, beyond what its files need.
 const FREE_MEMORY: u64 = 384 << 20;
+/// The same for the user's own programs, with their files and samples.
+const FREE_MEMORY_FOR_PROGRAMS: u64 = 1792 << 20;
 /// The memory that a kernel needs for itself.
 const KERNEL_MEMORY: u64 = 128 << 20;
 /// The default memory is a multiple of this.
@@ -57,27 +60,16 @@ pub struct Report {
 pub struct Outcome {
     /// The status that `vpmu` should exit with.
     pub status: u8,
+    /// Whether the command ran to its end, on a kernel that did not crash.
+    pub finished: bool,
     /// The report on it.
     pub report: Report,
 }
 
 /// Carries out `vpmu run`, and returns its exit status.
 pub fn run(options: &RunOptions) -> Result<u8> {
-    let target = options.hardware.target(options.accel)?;
-    ensure!(
-        options.append.join(" ").len() <= APPEND_LIMIT,
-        "--append takes at most {APPEND_LIMIT} bytes in all"
-    );
-    if let Some(path) = &options.report {
-        super::check_destination("--report", path)?;
-    }
-
-    let Outcome { status, report } = execute(&target, options)?;
-
-    let events = report
-        .device
-        .events
-        .iter()
+    let outcome = run_with(&options.target()?, options, None)?;
+    let events = (outcome.report.device.events.iter())
         .filter(|event| event.provenance == Provenance::Unavailable);
     let unavailable: Vec<_> = events.map(|event| event.name.as_str()).collect();
     if !unavailable.is_empty() {
@@ -86,23 +78,38 @@ pub fn run(options: &RunOptions) -> Result<u8> {
             unavailable.join(", ")
         ));
     }
+    Ok(outcome.status)
+}
+
+/// Runs the command, under `tool` if there is one, tells the findings and writes the report.
+pub fn run_with(target: &Target, options: &RunOptions, tool: Option<&Tool>) -> Result<Outcome> {
+    ensure!(
+        options.append.join(" ").len() <= APPEND_LIMIT,
+        "--append takes at most {APPEND_LIMIT} bytes in all"
+    );
+    if let Some(path) = &options.report {
+        super::check_destination("--report", path)?;
+    }
+
+    let outcome = execute(target, options, tool)?;
+    let report = &outcome.report;
     debug::tell(&report.findings);
     if let Some(path) = &options.report {
         let text = match &report.timeline {
-            Some(timeline) => html::page(&report, timeline),
-            None => serde_json::to_string_pretty(&report)?,
+            Some(timeline) => html::page(report, timeline),
+            None => serde_json::to_string_pretty(report)?,
         } + "\n";
         fs::write(path, text)
             .with_context(|| format!("cannot write --report {}", path.display()))?;
     }
-    Ok(status)
+    Ok(outcome)
 }
 
 /// Boots a guest and runs the command in it, on this process's standard streams.
-pub fn execute(target: &Target, options: &RunOptions) -> Result<Outcome> {
+fn execute(target: &Target, options: &RunOptions, tool: Option<&Tool>) -> Result<Outcome> {
     options.debug.break_rule(&target.profile)?;
     let cache = Cache::locate()?;
-    let mut images = Images::new(&cache);
+    let mut images = Images::new(&cache, options)?;
     // The user's own files come first, so that a mistake costs no download.
     let overlay = Overlay::new(options)?.with_input(deterministic::input(options)?);
     options.qemu.as_deref().map(Qemu::at).transpose()?;
@@ -117,8 +124,8 @@ pub fn execute(target: &Target, options: &RunOptions) -> Result<Outcome> {
         options.out.is_some(),
     )
     .seeded(target.deterministic.then_some(target.faults.seed));
-    let initramfs = overlay.finish(options, target.arch, &kernel, &userland, &protocol)?;
-    let memory = memory(options.memory, initramfs.file().metadata()?.len())?;
+    let initramfs = overlay.finish(options, target.arch, &kernel, &userland, &protocol, tool)?;
+    let memory = memory(options, tool, initramfs.file().metadata()?.len())?;
 
     let create = |path: &Path| {
         File::create(path).with_context(|| format!("cannot write --console {}", path.display()))
@@ -130,7 +137,9 @@ pub fn execute(target: &Target, options: &RunOptions) -> Result<Outcome> {
     let session = Session {
         protocol,
         console: options.console.as_deref().map(create).transpose()?,
-        out: options.out.clone().map(|folder| (folder, memory)),
+        out: options.out.clone(),
+        results: tool.map(|tool| tool.results.clone()),
+        limit: memory,
         timeout: options.timeout,
     };
     let tracer = Tracer::start(options.debug.trace.as_deref(), options.wants_html())?;
@@ -145,7 +154,8 @@ pub fn execute(target: &Target, options: &RunOptions) -> Result<Outcome> {
             trace: tracer.as_ref().map(Tracer::path),
         })
     })?;
-    let (finished, warned) = (matches!(end, End::Exited(_)), !log.reports.is_empty());
+    let finished = matches!(end, End::Exited(_)) && !log.crashed;
+    let warned = !log.reports.is_empty();
     let (
         mut status,
         check::Report {
@@ -178,6 +188,7 @@ pub fn execute(target: &Target, options: &RunOptions) -> Result<Outcome> {
     let version = env!("CARGO_PKG_VERSION").to_owned();
     Ok(Outcome {
         status,
+        finished,
         report: Report {
             version,
             packages,
@@ -190,10 +201,14 @@ pub fn execute(target: &Target, options: &RunOptions) -> Result<Outcome> {
 }
 
 /// The guest's memory in bytes.
-fn memory(asked: Option<u64>, initramfs: u64) -> Result<u64> {
+fn memory(options: &RunOptions, tool: Option<&Tool>, initramfs: u64) -> Result<u64> {
     // The archive and its files are in memory together, and the files may fill only half of the rest.
     let least = KERNEL_MEMORY + 3 * initramfs;
-    let memory = asked.unwrap_or((least + FREE_MEMORY).next_multiple_of(MEMORY_STEP));
+    let free = match options.root.is_some() || tool.is_some() {
+        true => FREE_MEMORY_FOR_PROGRAMS,
+        false => FREE_MEMORY,
+    };
+    let memory = (options.memory).unwrap_or((least + free).next_multiple_of(MEMORY_STEP));
     ensure!(
         memory >= least,
         "--memory is too small: this guest needs at least {}M",
@@ -213,6 +228,9 @@ fn conclude(end: End, mut log: Log, device: Result<check::Report>) -> Result<(u8
             "the guest kernel {what}:\n{}",
             log.reports.join("\n")
         ));
+    }
+    if log.out_of_memory {
+        note("the guest ran out of memory and killed a process; --memory gives it more");
     }
     let status = match end {
         _ if log.crashed => GUEST_CRASHED,

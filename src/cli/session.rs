@@ -16,6 +16,7 @@ use signal_hook::consts::{SIGINT, SIGPIPE, SIGTERM};
 
 use super::backend::Machine;
 use super::console::Log;
+use super::measure::results::{Overheard, Results};
 use super::symbols::Symbols;
 use super::transport::{self, Ports, Protocol};
 use super::{note, outbox};
@@ -49,8 +50,12 @@ pub struct Session {
     pub protocol: Protocol,
     /// Where the console goes.
     pub console: Option<File>,
-    /// Where `/out` goes, and the most bytes that it may have.
-    pub out: Option<(PathBuf, u64)>,
+    /// Where `/out` goes.
+    pub out: Option<PathBuf>,
+    /// Where a tool's results go.
+    pub results: Option<Arc<Results>>,
+    /// The most bytes that either may have.
+    pub limit: u64,
     /// How long the machine may run.
     pub timeout: Option<Duration>,
 }
@@ -158,6 +163,8 @@ impl Session {
             protocol,
             console: console_file,
             out,
+            results,
+            limit,
             ..
         } = self;
         let spawn = |job: Box<dyn FnOnce() -> Result<Done> + Send>| {
@@ -185,7 +192,10 @@ impl Session {
 
         let outputs: [(_, Box<dyn Write + Send>); 2] = [
             (stdio, Box::new(io::stdout())),
-            (stderr, Box::new(io::stderr())),
+            match results.clone() {
+                Some(results) => (stderr, Box::new(Overheard(results))),
+                None => (stderr, Box::new(io::stderr())),
+            },
         ];
         for (port, sink) in outputs {
             let mark = protocol.end_mark();
@@ -201,7 +211,10 @@ impl Session {
             // A guest has one request open at a time. More are dropped, so that they cannot pile up.
             let status =
                 transport::await_status(&mut control, |limit| _ = request.try_send(limit))?;
-            if let (Some(_), Some((folder, limit))) = (status, out) {
+            if let (Some(_), Some(results)) = (status, results) {
+                results.receive(&mut control, limit)?;
+            }
+            if let (Some(_), Some(folder)) = (status, out) {
                 outbox::unpack(control, &folder, limit)?;
             }
             Ok(Done::Control(status))

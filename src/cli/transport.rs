@@ -7,7 +7,7 @@
 //! | 0 | The console | Keys for an interactive shell |
 //! | 1 | Standard output, then the end mark | Standard input: a line with a size, then that many bytes |
 //! | 2 | Standard error, then the end mark | |
-//! | 3 | Lines `read LIMIT`, then `exit STATUS`, then `/out` as a tar archive | At the end, if there are findings: `grep`'s patterns for `/proc/kallsyms`, which the guest answers between an empty line and a line `end` |
+//! | 3 | Lines `read LIMIT`, then `exit STATUS`, then tar archives of the results of `images/measure` and of `/out`, if they are wanted | At the end, if there are findings: `grep`'s patterns for `/proc/kallsyms`, which the guest answers between an empty line and a line `end` |
 //!
 //! A UART has neither flow control nor an end of file. So the guest asks for each piece of input,
 //! where size 0 is the end, and a mark that is new for each run ends the outputs.

@@ -3,8 +3,10 @@
 mod cache;
 mod driver_tests;
 mod guest;
+mod lock;
 mod mirror;
 mod refusals;
+mod root;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -137,4 +139,32 @@ fn qemu_takes_what_qemu_args_prints_from_an_awkward_cache() {
 fn doctor_says_how_to_get_what_is_missing() {
     let report = text(&exits(0, vpmu(&["doctor"]).env("PATH", "/nonexistent")).stdout);
     assert!(report.contains("install the package gpgv"), "{report}");
+}
+
+#[test]
+fn bash_completes_commands_and_options() {
+    let script = text(&exits(0, &mut vpmu(&["completions", "bash"])).stdout);
+    assert!(!script.contains("nested-rig"));
+    for (before, start, word) in [("", "rec", "record"), ("stat", "--base", "--baseline")] {
+        let ask = format!(
+            "COMP_WORDS=(vpmu {before} {start}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+            _vpmu vpmu {start} {before}; echo ${{COMPREPLY[*]}}"
+        );
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        std::io::Write::write_all(&mut file, [&script[..], &ask].concat().as_bytes()).unwrap();
+        let output = exits(0, Command::new("bash").arg(file.path()));
+        assert_eq!(text(&output.stdout).trim(), word);
+    }
+}
+
+#[test]
+fn the_manual_has_each_command_and_runs_options_once() {
+    let page = text(&exits(0, &mut vpmu(&["man"])).stdout);
+    for part in [
+        r#".SH "vpmu record""#,
+        r"\fB\-\-call\-graph",
+        r"\fB\-\-offline",
+    ] {
+        assert_eq!(page.matches(part).count(), 1, "{part} in {page}");
+    }
 }

@@ -103,9 +103,14 @@ impl Mirror {
 
     /// `vpmu fetch` from this mirror, trusting its key.
     pub fn fetch(&self) -> Command {
-        let mut command = vpmu(&[
-            "fetch", "--json", "--pmu", "none", "--arch", "s390x", "--qemu",
-        ]);
+        let mut command = self.command("fetch");
+        command.arg("--json");
+        command
+    }
+
+    /// The command `name`, for a guest from this mirror.
+    pub fn command(&self, name: &str) -> Command {
+        let mut command = vpmu(&[name, "--pmu", "none", "--arch", "s390x", "--qemu"]);
         command
             .arg(&self.qemu)
             .env("NO_PROXY", "127.0.0.1")

@@ -126,3 +126,35 @@ fn a_back_end_refuses_the_debugging_options_that_it_cannot_honour() {
         );
     }
 }
+
+#[test]
+fn stat_and_record_refuse_what_they_cannot_measure_before_a_boot() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::create_dir(folder.path().join("folder.svg")).unwrap();
+    fs::write(folder.path().join("report.json"), r#"{"version": "0.1.0"}"#).unwrap();
+    for (line, words) in [
+        ("stat", "COMMAND"),
+        ("stat -e instrucions true", "did you mean instructions"),
+        ("stat -e cycles:x true", "unknown event"),
+        ("stat -e r1234 true", "no event r1234"),
+        ("stat --limit 1 true", "--baseline"),
+        ("stat --baseline report.json --limit NaN true", "--limit"),
+        ("stat --baseline report.json true", "vpmu-stat/1"),
+        ("stat --baseline /dev/zero true", "larger than"),
+        ("record -o a.png true", ".svg, .folded or .data"),
+        ("record -o none/a.svg true", "does not exist"),
+        ("record -o folder.svg true", "no regular file"),
+        ("record -o a.svg -c 0 true", "--count"),
+        ("record -o a.svg -e nonesuch true", "unknown event"),
+        ("record -o a.svg -e branch-misses true", "unavailable"),
+        ("record -o a.svg --pmu none true", "unavailable"),
+        ("record -o a.svg --call-graph lbr true", "expected dwarf"),
+        (
+            "record -o a.svg --pmu s390-z15 --call-graph fp true",
+            "no call stacks",
+        ),
+    ] {
+        let line: Vec<_> = line.split(' ').collect();
+        refuses(vpmu(&line).current_dir(&folder), &[words]);
+    }
+}

@@ -13,6 +13,7 @@ use super::image::initramfs::INIT;
 use super::image::kernel::Kernel;
 use super::image::{Image, Images};
 use super::options::{Accel, RunOptions, Target};
+use super::root;
 use super::transport::Transport;
 use crate::check::{Finding, Report};
 
@@ -51,7 +52,10 @@ pub fn kernel_command_line(options: &RunOptions, machine: &str) -> String {
     // A debugger takes addresses from the kernel's file.
     let kaslr = options.debug.gdb.map_or("", |_| " nokaslr");
     let ours = format!("{machine}{kaslr} {KERNEL_ARGUMENTS} loglevel={level} rdinit={INIT}");
-    [&[ours], &options.append[..]].concat().join(" ")
+    let mut parts = vec![ours.as_str()];
+    parts.extend(options.root.as_ref().map(|_| root::KERNEL_ARGUMENTS));
+    parts.extend(options.append.iter().map(String::as_str));
+    parts.join(" ")
 }
 
 /// A way to run guests.

@@ -22,6 +22,7 @@ use crate::cli::image::kernel::Kernel;
 use crate::cli::image::qemu::Qemu;
 use crate::cli::image::{Image, Images};
 use crate::cli::options::{RunOptions, Target};
+use crate::cli::root::{self, Root};
 use crate::cli::scratch::{self, Scratch};
 use crate::cli::transport::Transport;
 use crate::profile::{Arch, Kind};
@@ -36,7 +37,8 @@ pub struct Board {
     pub qemu: &'static [&'static str],
     /// The kernel's arguments for it.
     pub kernel: &'static str,
-    virtio_serial: &'static str,
+    /// The last part of the names of its virtio devices.
+    bus: &'static str,
 }
 
 impl Board {
@@ -55,17 +57,17 @@ impl Board {
                     "PIIX4_PM.acpi-pci-hotplug-with-bridge-support=off",
                 ],
                 kernel: "console=ttyS0 no_timer_check noreplace-smp tsc=reliable",
-                virtio_serial: "virtio-serial-pci",
+                bus: "pci",
             },
             Arch::Aarch64 => Self {
                 qemu: &["-machine", "virt,gic-version=3"],
                 kernel: "console=ttyAMA0",
-                virtio_serial: "virtio-serial-pci",
+                bus: "pci",
             },
             Arch::S390x => Self {
                 qemu: &["-machine", "s390-ccw-virtio"],
                 kernel: "console=ttysclp0",
-                virtio_serial: "virtio-serial-ccw",
+                bus: "ccw",
             },
         }
     }
@@ -201,7 +203,7 @@ impl Backend for Tcg {
 
         let transport = self.transport(kernel);
         if transport == Transport::Virtio {
-            let mut device = format!("{},max_ports={}", board.virtio_serial, ports.len());
+            let mut device = format!("virtio-serial-{},max_ports={}", board.bus, ports.len());
             if target.deterministic {
                 // Otherwise another thread serves the guest, in its own time.
                 device.push_str(",ioeventfd=off");
@@ -222,6 +224,25 @@ impl Backend for Tcg {
                     &format!("virtserialport,nr={number},chardev=port{number}"),
                 ]);
             }
+        }
+
+        let files = Root::of(options)?.map(Root::serve).transpose()?;
+        if let Some(socket) = &files {
+            fcntl_setfd(socket, FdFlags::empty())?;
+            let (tag, size) = (root::TAG, root::QUEUE_SIZE);
+            qemu.args([
+                "-object",
+                &format!("memory-backend-memfd,id=memory,size={memory},share=on"),
+                "-machine",
+                "memory-backend=memory",
+                "-chardev",
+                &format!("socket,id=root,fd={}", socket.as_raw_fd()),
+                "-device",
+                &format!(
+                    "vhost-user-fs-{},chardev=root,tag={tag},queue-size={size}",
+                    board.bus
+                ),
+            ]);
         }
 
         let _monitor = (target.deterministic)

@@ -5,19 +5,25 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use memchr::memmem;
+use serde::{Deserialize, Serialize};
 
 use super::Remote;
 
-/// A binary package.
+/// A binary package. A lock file has all but its relations.
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Package {
     /// Its name.
     pub name: String,
     /// Its version.
     pub version: String,
     /// What it needs: one name out of each list.
+    #[serde(skip)]
     pub(super) depends: Vec<Vec<String>>,
+    #[serde(skip)]
     pub(super) provides: Vec<String>,
-    pub(super) file: Remote,
+    /// Its file.
+    #[serde(flatten)]
+    pub file: Remote,
 }
 
 /// Where `release`, the text of a release file, says that the package index for `arch` is.

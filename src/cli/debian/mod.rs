@@ -4,6 +4,7 @@
 //! has the SHA-256 of each package.
 
 mod index;
+pub mod lock;
 mod signature;
 
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -14,6 +15,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use liblzma::read::XzDecoder;
+use serde::{Deserialize, Serialize};
 
 use super::cache::{Cache, sha256};
 use index::Index;
@@ -35,31 +37,34 @@ pub fn mirror_url() -> String {
         .to_owned()
 }
 
-/// A file on the mirror, as a signed list describes it.
-#[derive(Clone)]
-struct Remote {
+/// A file on the mirror, as a signed list or a lock file describes it.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Remote {
     path: String,
     size: u64,
-    sha256: String,
+    /// Its SHA-256, in hexadecimal.
+    pub sha256: String,
 }
 
 /// One architecture's packages on the mirror. It makes no request until it is asked for something.
 pub struct Archive<'a> {
     cache: &'a Cache,
     arch: &'a str,
+    offline: bool,
     agent: ureq::Agent,
     indexes: HashMap<String, Index>,
 }
 
 impl<'a> Archive<'a> {
-    /// The packages for `arch`, by Debian's name for it.
-    pub fn new(cache: &'a Cache, arch: &'a str) -> Self {
+    /// The packages for `arch`, by Debian's name for it. With `offline`, only those in `cache`.
+    pub fn new(cache: &'a Cache, arch: &'a str, offline: bool) -> Self {
         let config = ureq::Agent::config_builder()
             .timeout_connect(Some(PATIENCE))
             .timeout_per_read(Some(PATIENCE));
         Self {
             cache,
             arch,
+            offline,
             agent: config.build().into(),
             indexes: HashMap::new(),
         }
@@ -165,7 +170,7 @@ impl<'a> Archive<'a> {
                 let data = self.get(&file.path, file.size, bar)?;
                 ensure!(
                     sha256(&data) == file.sha256,
-                    "{}/{} does not have the SHA-256 that Debian signed",
+                    "{}/{} does not have the SHA-256 that is listed for it",
                     mirror_url(),
                     file.path
                 );
@@ -184,6 +189,7 @@ impl<'a> Archive<'a> {
 
     /// At most `limit` bytes of the file at `path` on the mirror.
     fn get(&self, path: &str, limit: u64, bar: &ProgressBar) -> Result<Vec<u8>> {
+        ensure!(!self.offline, "--offline forbids downloading {path}");
         let url = format!("{}/{path}", mirror_url());
         ensure!(
             url.starts_with("http://"),

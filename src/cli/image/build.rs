@@ -5,14 +5,14 @@ use std::fs::{self, File};
 use std::io::{self, IsTerminal};
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::{env, thread};
+use std::{env, slice, thread};
 
 use anyhow::{Context, Result, ensure};
 use liblzma::read::XzDecoder;
 
 use super::catalog::CATALOG;
 use super::kernel::Kernel;
-use super::{Images, find_program, kconfig, modules};
+use super::{Images, Wanted, find_program, kconfig, modules};
 use crate::cli::debian::{Archive, Package};
 use crate::cli::options::Target;
 use crate::cli::{host_arch, note};
@@ -38,11 +38,15 @@ impl Images<'_> {
         };
         let (_, suite) = package.split_once('/').context("a kernel names no suite")?;
         let source = format!("{SOURCE_PACKAGE}/{suite}");
-        let fragment: Vec<String> = kconfig::fragment(target);
+        let fragment: Vec<String> = kconfig::fragment(target, self.for_root);
         let options: Vec<&str> = fragment.iter().map(String::as_str).chain(SMALL).collect();
         let kind = format!("linux-{series}-apple");
-        let image = self.image(&kind, target.arch, &(&source, &options), |archive, folder| {
-            build(archive, &source, &options, folder).with_context(|| {
+        let wanted: Wanted = (slice::from_ref(&source), &|name| {
+            name.starts_with(SOURCE_PACKAGE)
+        });
+        let recipe = (&source, &options);
+        let image = self.image(&kind, target.arch, &recipe, [wanted], |archive, [packages], folder| {
+            build(archive, packages, &options, folder).with_context(|| {
                 format!("cannot build Linux {series} with Apple's PMU driver (--kernel FILE takes your own build)")
             })
         })?;
@@ -55,13 +59,8 @@ impl Images<'_> {
     }
 }
 
-/// Fills `folder` like the image of a packaged kernel, and returns the packages that it used.
-fn build(
-    archive: &mut Archive,
-    source: &str,
-    options: &[&str],
-    folder: &Path,
-) -> Result<Vec<Package>> {
+/// Fills `folder` like the image of a packaged kernel.
+fn build(archive: &Archive, packages: &[Package], options: &[&str], folder: &Path) -> Result<()> {
     let prefix = if host_arch()? == Arch::Aarch64 {
         ""
     } else {
@@ -79,11 +78,8 @@ fn build(
         Some(path) if path.chars().all(is_plain) => tempfile::tempdir_in(folder)?,
         _ => tempfile::tempdir()?,
     };
-    let packages = archive.resolve(&[source.to_owned()], |name| {
-        name.starts_with(SOURCE_PACKAGE)
-    })?;
     let mut tree = None;
-    archive.unpack("Linux's source", &packages, |member| {
+    archive.unpack("Linux's source", packages, |member| {
         let path = member.path()?.into_owned();
         let name = path.file_name().and_then(OsStr::to_str).unwrap_or_default();
         if let Some(top) = name
@@ -95,7 +91,7 @@ fn build(
         }
         Ok(())
     })?;
-    let tree = tree.with_context(|| format!("{source} has no source"))?;
+    let tree = tree.context("the packages have no source")?;
 
     fs::write(tree.join("wanted.config"), options.join("\n") + "\n")?;
     make(
@@ -120,7 +116,7 @@ fn build(
     ] {
         fs::copy(tree.join(built), folder.join(kept))?;
     }
-    Ok(packages)
+    Ok(())
 }
 
 fn check_tools(prefix: &str) -> Result<()> {

@@ -18,6 +18,7 @@ pub static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub struct Catalog {
     pub default_series: String,
+    pub root_modules: Vec<String>,
     pub never: Globs,
     pub omit: Globs,
     pub userland: Selection,
@@ -48,11 +49,19 @@ pub struct Selection {
     pub files: Globs,
 }
 
+impl Selection {
+    /// Whether the dependency `name` is needed.
+    pub fn follows(&self, name: &str) -> bool {
+        !CATALOG.never.matches(name) && !self.skip.matches(name)
+    }
+}
+
 /// What differs between architectures.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub struct Port {
     pub debian: String,
+    pub loader: String,
     pub suite: String,
     pub packages: Vec<String>,
     pub virtio_modules: Vec<String>,

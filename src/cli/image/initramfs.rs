@@ -13,9 +13,11 @@ use super::catalog::CATALOG;
 use super::kernel::Kernel;
 use super::modules::Modules;
 use super::tree::{MERGED, Node, Tree, canonical, file_name};
-use super::{Image, linked};
+use super::{Image, kconfig, linked, new_root};
+use crate::cli::measure::Tool;
 use crate::cli::options::{Copy, RunOptions};
 use crate::cli::quote;
+use crate::cli::root::Root;
 use crate::cli::scratch::Scratch;
 use crate::cli::transport::{Protocol, Transport};
 use crate::profile::Arch;
@@ -24,6 +26,10 @@ use crate::profile::Arch;
 pub const INIT: &str = "/.vpmu/init";
 /// The archive in a userland's image.
 pub const USERLAND: &str = "userland.cpio";
+/// The working folder, without `--root`.
+const WORK: &str = "/work";
+/// Runs Debian's `perf` or the user's, without `--root`.
+const PERF: &str = "/usr/bin/perf";
 /// The most that `--copy` may bring in. An initramfs has to fit below 4 GiB, with room to unpack.
 const COPY_LIMIT: u64 = 1 << 30;
 
@@ -70,10 +76,6 @@ fn common_files() -> Tree {
         INIT,
         Node::File(0o755, include_bytes!("../../../images/init").into()),
     );
-    tree.insert(
-        "usr/local/bin/perf",
-        Node::File(0o755, include_bytes!("../../../images/perf").into()),
-    );
     for folder in ["tmp", "run/lock", "var/lock", "var/tmp", ".vpmu/dev/shm"] {
         tree.insert(folder, Node::Folder(0o1777));
     }
@@ -102,6 +104,9 @@ fn common_files() -> Tree {
 /// What one run adds to the userland.
 pub struct Overlay {
     tree: Tree,
+    root: Option<Root>,
+    /// The words that run the user's `perf`.
+    own_perf: Option<String>,
     initrd: Option<File>,
     copied: u64,
 }
@@ -115,6 +120,8 @@ impl Overlay {
         let initrd = options.initrd.as_deref().map(open).transpose()?;
         let mut overlay = Self {
             tree: common_files(),
+            root: Root::of(options)?,
+            own_perf: None,
             initrd,
             copied: 0,
         };
@@ -159,9 +166,9 @@ impl Overlay {
                 loader = format!("{place} --library-path {HOME}");
             }
         }
-        let script = format!("#!/bin/sh\nexec {loader} {HOME}/perf \"$@\"\n");
-        self.tree
-            .insert("usr/bin/perf", Node::File(0o755, script.into()));
+        let command = self.own_perf.insert(format!("{loader} {HOME}/perf"));
+        let script = format!("#!/bin/sh\nexec {command} \"$@\"\n");
+        self.tree.insert(PERF, Node::File(0o755, script.into()));
         Ok(())
     }
 
@@ -173,9 +180,38 @@ impl Overlay {
         kernel: &Kernel,
         userland: &Image,
         protocol: &Protocol,
+        tool: Option<&Tool>,
     ) -> Result<Scratch> {
         let modules = self.add_modules(&options.module, arch, kernel, protocol.transport)?;
-        let settings = settings(options, protocol, &modules);
+        let debians = match self.root {
+            Some(_) => new_root::perf(arch),
+            None => PERF.to_owned(),
+        };
+        let perf = self.own_perf.take().unwrap_or(debians);
+        let wrapper = include_str!("../../../images/perf").replace(PERF, &perf);
+        if let Some(root) = &self.root {
+            kconfig::check_root(&kernel.config()?, arch)?;
+            new_root::prepare(&mut self.tree, root, &wrapper, options.out.is_some());
+        } else {
+            let wrapper = Node::File(0o755, wrapper.into());
+            self.tree.insert("usr/local/bin/perf", wrapper);
+        }
+        let mut settings = settings(options, self.root.as_ref(), protocol, &modules, tool);
+        if tool.is_some() {
+            self.tree.insert(".vpmu/results", Node::Folder(0o755));
+            let advice = match self.root {
+                Some(_) => "",
+                None => "; --root host shows it the host's files, and --copy brings some in",
+            };
+            for (name, value) in [
+                ("perf", &*perf),
+                ("arch", &arch.to_string()),
+                ("advice", advice),
+            ] {
+                settings.extend(assignment(&format!("_vpmu_{name}"), value.as_bytes()));
+            }
+            settings.extend(include_bytes!("../../../images/measure"));
+        }
         self.tree
             .insert(".vpmu/settings", Node::File(0o644, settings));
 
@@ -215,13 +251,14 @@ impl Overlay {
         for name in &port.spare_modules {
             modules.pick_if_present(name)?;
         }
-        let for_ports = if transport == Transport::Virtio {
+        let for_root = CATALOG.root_modules.iter().filter(|_| self.root.is_some());
+        let for_ports = if transport == Transport::Virtio || self.root.is_some() {
             &port.virtio_modules[..]
         } else {
             &[]
         };
         let mut load = Vec::new();
-        for name in for_ports.iter().chain(asked) {
+        for name in for_ports.iter().chain(for_root).chain(asked) {
             let picked = if asked.contains(name) {
                 modules.pick(name)?
             } else {
@@ -237,15 +274,16 @@ impl Overlay {
 
     /// Copies as `cp -r HOST GUEST` would from the guest's working folder.
     fn add(&mut self, copy: &Copy) -> Result<()> {
-        let start = if copy.guest.starts_with('/') {
-            ""
-        } else {
-            "work"
+        let (mut guest, is_folder) = match &self.root {
+            Some(root) => new_root::destination(&mut self.tree, root, copy.guest.as_ref())?,
+            None => {
+                let guest = canonical(utf8(&Path::new(WORK).join(&copy.guest))?);
+                let is_folder = guest.is_empty()
+                    || FOLDERS.contains(&&*guest)
+                    || matches!(self.tree.0.get(&guest), Some(Node::Folder(_)));
+                (guest, is_folder)
+            }
         };
-        let mut guest = canonical(&format!("{start}/{}", copy.guest));
-        let is_folder = guest.is_empty()
-            || FOLDERS.contains(&&*guest)
-            || matches!(self.tree.0.get(&guest), Some(Node::Folder(_)));
         let real = fs::canonicalize(&copy.host)?;
         if copy.guest.ends_with('/') || is_folder && !real.is_dir() {
             guest = format!(
@@ -290,22 +328,28 @@ impl Overlay {
     }
 }
 
-fn utf8(name: &Path) -> Result<&str> {
+pub(super) fn utf8(name: &Path) -> Result<&str> {
     name.to_str()
         .with_context(|| format!("the name {name:?} is not UTF-8"))
 }
 
+fn assignment(name: &str, value: &[u8]) -> Vec<u8> {
+    [name.as_bytes(), b"=", &quote(value), b"\n"].concat()
+}
+
 /// The shell text that tells `images/init` what to do.
-fn settings(options: &RunOptions, protocol: &Protocol, modules: &[String]) -> Vec<u8> {
+fn settings(
+    options: &RunOptions,
+    root: Option<&Root>,
+    protocol: &Protocol,
+    modules: &[String],
+    tool: Option<&Tool>,
+) -> Vec<u8> {
+    let work = root.map_or(Path::new(WORK), |root| &root.work);
     let mut text = protocol.settings().into_bytes();
-    text.extend(
-        [
-            b"modules=",
-            &quote(modules.join(" ").as_bytes())[..],
-            b"\njob() {\n",
-        ]
-        .concat(),
-    );
+    text.extend(assignment("modules", modules.join(" ").as_bytes()));
+    text.extend(assignment("work", work.as_os_str().as_bytes()));
+    text.extend(b"job() {\n");
     let mut line = |start: &str, words: &[OsString]| {
         text.extend(start.bytes());
         for word in words {
@@ -314,14 +358,20 @@ fn settings(options: &RunOptions, protocol: &Protocol, modules: &[String]) -> Ve
         }
         text.push(b'\n');
     };
-    line("export HOME", &options.env);
+    let inherited = root.map(Root::environment).unwrap_or_default();
+    line("export HOME", &[&inherited[..], &options.env].concat());
+    if root.is_some() && tool.is_none() {
+        line(&format!("PATH={}:$PATH", new_root::PROGRAMS), &[]);
+    }
     match &options.command[..] {
+        command if let Some(tool) = tool => line("", &[&tool.words[..], command].concat()),
         [] if protocol.interactive => {
             let size = rustix::termios::tcgetwinsize(io::stdin())
                 .map_or((0, 0), |size| (size.ws_row, size.ws_col));
             line("exec <>/dev/console >&0 2>&0", &[]);
             line(&format!("stty rows {} cols {}", size.0, size.1), &[]);
-            line("exec setsid cttyhack ash", &[]);
+            let shell = root.map_or("ash", |_| "/bin/sh");
+            line("exec setsid cttyhack", &[shell.into()]);
         }
         [] => line("launch sh", &[]),
         command => line("launch", command),

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
+use anyhow::{Result, ensure};
 use serde::Deserialize;
 use toml::Value;
 
@@ -13,6 +14,7 @@ use crate::profile::Arch;
 #[serde(deny_unknown_fields)]
 struct Needs {
     common: Vec<String>,
+    root: Vec<String>,
     machines: BTreeMap<Arch, Vec<String>>,
     drivers: BTreeMap<String, Vec<String>>,
 }
@@ -21,8 +23,29 @@ static NEEDS: LazyLock<Needs> = LazyLock::new(|| {
     toml::from_str(include_str!("../../../images/kconfig.toml")).expect("the tests load it")
 });
 
-/// The lines of a config fragment for `target`.
-pub fn fragment(target: &Target) -> Vec<String> {
+/// The options that `--root` needs on `arch`.
+fn for_root(arch: Arch) -> impl Iterator<Item = &'static String> {
+    (NEEDS.root.iter()).filter(move |option| arch != Arch::S390x || *option != "VIRTIO_PCI")
+}
+
+/// Refuses a kernel whose `config`, if it is known, cannot mount `--root`.
+pub fn check_root(config: &str, arch: Arch) -> Result<()> {
+    let is_on = |option: &String| {
+        let start = format!("{option}=");
+        config.lines().any(|line| line.starts_with(&start))
+    };
+    let options = for_root(arch).map(|option| format!("CONFIG_{option}"));
+    let lacking: Vec<_> = options.filter(|option| !is_on(option)).collect();
+    ensure!(
+        config.is_empty() || lacking.is_empty(),
+        "--root needs a kernel with {}; `vpmu kconfig --root` prints a whole fragment",
+        lacking.join(", ")
+    );
+    Ok(())
+}
+
+/// The lines of a config fragment for `target`, with or without what `--root` needs.
+pub fn fragment(target: &Target, root: bool) -> Vec<String> {
     let profile = Value::try_from(&target.profile).expect("a profile holds only what TOML can");
     let has = |table: &str| {
         table
@@ -40,6 +63,7 @@ pub fn fragment(target: &Target) -> Vec<String> {
         .iter()
         .chain(&NEEDS.machines[&target.arch])
         .chain(drivers)
+        .chain(for_root(target.arch).filter(|_| root))
         .collect();
     let line = |option: &String| {
         format!(

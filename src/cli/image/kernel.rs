@@ -85,19 +85,19 @@ impl Images<'_> {
         else {
             return from_file(arch, Path::new(choice));
         };
+        let follow = |name: &str| {
+            KERNEL_PACKAGES
+                .iter()
+                .any(|prefix| name.starts_with(prefix))
+        };
         let image = self.image(
             &format!("linux-{name}"),
             arch,
             package,
-            |archive, folder| {
-                let follow = |name: &str| {
-                    KERNEL_PACKAGES
-                        .iter()
-                        .any(|prefix| name.starts_with(prefix))
-                };
-                let packages = archive.resolve(std::slice::from_ref(package), follow)?;
+            [(std::slice::from_ref(package), &follow)],
+            |archive, [packages], folder| {
                 fs::create_dir(folder.join(modules::FOLDER))?;
-                archive.unpack(&format!("Linux {name}"), &packages, |member| {
+                archive.unpack(&format!("Linux {name}"), packages, |member| {
                     let path = canonical(&String::from_utf8_lossy(&member.path_bytes()));
                     if let Some(place) =
                         place(&path).filter(|_| member.header().entry_type().is_file())
@@ -114,7 +114,7 @@ impl Images<'_> {
                         &mut File::create(folder.join("vmlinux"))?,
                     )?;
                 }
-                Ok(packages)
+                Ok(())
             },
         )?;
         Ok(Kernel {

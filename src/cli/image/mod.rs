@@ -8,11 +8,12 @@ pub mod kconfig;
 pub mod kernel;
 mod linked;
 mod modules;
+mod new_root;
 pub mod qemu;
 pub mod rig;
 mod tree;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -21,7 +22,9 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::cache::{Cache, sha256};
+use super::debian::lock::Lock;
 use super::debian::{Archive, Package};
+use super::options::RunOptions;
 use crate::profile::Arch;
 use catalog::{CATALOG, Selection};
 use tree::Tree;
@@ -55,18 +58,35 @@ impl Image {
     }
 }
 
+/// Some packages, each as `NAME/SUITE`, and which of their dependencies to follow.
+type Wanted<'a> = (&'a [String], &'a dyn Fn(&str) -> bool);
+
 /// Finds images in the cache, and builds those that are missing.
 pub struct Images<'a> {
     cache: &'a Cache,
     archives: HashMap<&'static str, Archive<'a>>,
+    offline: bool,
+    /// Whether a kernel that is built here has to mount `--root`.
+    for_root: bool,
+    /// The packages to use in place of the mirror's newest.
+    pub lock: Option<Lock>,
 }
 
 impl<'a> Images<'a> {
-    /// The images in `cache`.
-    pub fn new(cache: &'a Cache) -> Self {
+    /// The images in `cache` for a run with `options`.
+    pub fn new(cache: &'a Cache, options: &RunOptions) -> Result<Self> {
+        let lock = options.lock.as_deref().map(Lock::read).transpose()?;
+        Ok(Self::with_lock(cache, options, lock))
+    }
+
+    /// The same, with `lock` in place of the one that `options` name.
+    pub fn with_lock(cache: &'a Cache, options: &RunOptions, lock: Option<Lock>) -> Self {
         Self {
             cache,
             archives: HashMap::new(),
+            offline: options.offline,
+            for_root: options.root.is_some(),
+            lock,
         }
     }
 
@@ -90,49 +110,73 @@ impl<'a> Images<'a> {
             &CATALOG.never,
             &CATALOG.omit,
         );
-        self.image("userland", arch, &recipe, |archive, folder| {
-            let whole = archive.resolve(&extra, |name| !CATALOG.never.matches(name))?;
-            let (mut tree, mut packages) =
-                select(archive, "perf", &port.packages, &CATALOG.userland)?;
-            archive.unpack("packages", &whole, |member| {
-                tree.add_member(member, |path| CATALOG.omit.matches(path))
-            })?;
-            packages.retain(|package| whole.iter().all(|other| other.name != package.name));
-            packages.extend(whole);
-            initramfs::add_skeleton(&mut tree);
-            tree.write_cpio(fs::File::create(folder.join(initramfs::USERLAND))?)?;
-            Ok(packages)
-        })
+        let wanted: [Wanted; 2] = [
+            (&port.packages, &|name| CATALOG.userland.follows(name)),
+            (&extra, &|name| !CATALOG.never.matches(name)),
+        ];
+        self.image(
+            "userland",
+            arch,
+            &recipe,
+            wanted,
+            |archive, [base, whole], folder| {
+                let mut tree = select(archive, "perf", base, &CATALOG.userland)?;
+                archive.unpack("packages", whole, |member| {
+                    tree.add_member(member, |path| CATALOG.omit.matches(path))
+                })?;
+                initramfs::add_skeleton(&mut tree);
+                tree.write_cpio(fs::File::create(folder.join(initramfs::USERLAND))?)
+            },
+        )
     }
 
-    /// The image that `recipe` describes. `build` fills its folder and says from which packages.
-    fn image(
+    /// The image that `recipe` describes. `build` fills its folder from the packages of each of
+    /// `wanted`, where a later one replaces an earlier one of its name.
+    fn image<const N: usize>(
         &mut self,
         kind: &str,
         arch: Arch,
         recipe: &dyn Debug,
-        build: impl FnOnce(&mut Archive, &Path) -> Result<Vec<Package>>,
+        wanted: [Wanted; N],
+        build: impl FnOnce(&Archive, &[Vec<Package>; N], &Path) -> Result<()>,
     ) -> Result<Image> {
-        let name = format!(
-            "images/{kind}-{arch}-{:.12}",
-            sha256(format!("{LAYOUT} {recipe:?}"))
-        );
+        let debian = CATALOG.port(arch).debian.as_str();
+        let archive = (self.archives.entry(debian))
+            .or_insert_with(|| Archive::new(self.cache, debian, self.offline));
+        let mut identity = format!("{LAYOUT} {recipe:?}");
+        let mut sets = [const { Vec::new() }; N];
+        if let Some(lock) = &mut self.lock {
+            for (set, (roots, follow)) in sets.iter_mut().zip(wanted) {
+                *set = lock.pinned(debian, roots, || archive.resolve(roots, follow))?;
+                identity.extend(set.iter().map(|package| package.file.sha256.as_str()));
+            }
+        }
+        let name = format!("images/{kind}-{arch}-{:.12}", sha256(identity));
         let folder = self.cache.get(&name, |folder| {
-            let debian = CATALOG.port(arch).debian.as_str();
-            let archive = self
-                .archives
-                .entry(debian)
-                .or_insert_with(|| Archive::new(self.cache, debian));
+            if self.lock.is_none() {
+                for (set, (roots, follow)) in sets.iter_mut().zip(wanted) {
+                    *set = archive.resolve(roots, follow)?;
+                }
+            }
             fs::create_dir(folder)?;
-            let packages = build(archive, folder)?.into_iter();
-            let versions: Vec<_> = packages
-                .map(|Package { name, version, .. }| Version { name, version })
+            build(archive, &sets, folder)?;
+            let packages = sets.into_iter().flatten();
+            let by_name: BTreeMap<_, _> = packages.map(|it| (it.name, it.version)).collect();
+            let versions: Vec<_> = (by_name.into_iter())
+                .map(|(name, version)| Version { name, version })
                 .collect();
             Ok(fs::write(
                 folder.join(MANIFEST),
                 serde_json::to_vec_pretty(&versions)?,
             )?)
-        })?;
+        });
+        let folder = match folder {
+            Err(error) if self.offline => Err(error.context(format!(
+                "the cache {} lacks {kind} for {arch}, which `vpmu fetch` gets with the same options",
+                self.cache.root().display()
+            ))),
+            folder => folder,
+        }?;
         Ok(Image { folder })
     }
 }
@@ -144,20 +188,17 @@ fn find_program(name: &str) -> Option<PathBuf> {
         .find(|path| path.is_file())
 }
 
-/// The files that `selection` picks from `roots` and their dependencies, and those packages.
+/// The files that `selection` picks from `packages`.
 fn select(
-    archive: &mut Archive,
+    archive: &Archive,
     label: &str,
-    roots: &[String],
+    packages: &[Package],
     selection: &Selection,
-) -> Result<(Tree, Vec<Package>)> {
-    let packages = archive.resolve(roots, |name| {
-        !CATALOG.never.matches(name) && !selection.skip.matches(name)
-    })?;
+) -> Result<Tree> {
     let mut tree = Tree::default();
-    archive.unpack(label, &packages, |member| {
+    archive.unpack(label, packages, |member| {
         tree.add_member(member, |path| CATALOG.omit.matches(path))
     })?;
     tree.prune(|path| selection.files.matches(path))?;
-    Ok((tree, packages))
+    Ok(tree)
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::catalog::CATALOG;
 use super::tree::Node;
-use super::{Image, Images, find_program, select};
+use super::{Image, Images, Wanted, find_program, select};
 use crate::cli::host_arch;
 use crate::profile::Arch;
 
@@ -61,22 +61,29 @@ impl Qemu {
 }
 
 impl Images<'_> {
-    /// The host's emulator for `arch` if that will do, or else Debian's.
+    /// The host's emulator for `arch` if that will do and no lock pins one, or else Debian's.
     pub fn qemu(&mut self, arch: Arch) -> Result<Qemu> {
-        if let Ok(qemu) = Qemu::on_host(arch) {
+        if self.lock.is_none()
+            && let Ok(qemu) = Qemu::on_host(arch)
+        {
             return Ok(qemu);
         }
         let recipe = (&CATALOG.qemu, &CATALOG.never, &CATALOG.omit);
-        let image = self.image("qemu", host_arch()?, &recipe, |archive, folder| {
-            let (mut tree, packages) =
-                select(archive, "QEMU", &CATALOG.qemu.packages, &CATALOG.qemu)?;
-            for name in [Arch::X86_64, Arch::Aarch64, Arch::S390x].map(program_name) {
-                let script = launcher(&name, &tree.loader(&format!("usr/bin/{name}"))?);
-                tree.insert(&name, Node::File(0o755, script.into()));
-            }
-            tree.write_folder(folder)?;
-            Ok(packages)
-        })?;
+        let wanted: Wanted = (&CATALOG.qemu.packages, &|name| CATALOG.qemu.follows(name));
+        let image = self.image(
+            "qemu",
+            host_arch()?,
+            &recipe,
+            [wanted],
+            |archive, [packages], folder| {
+                let mut tree = select(archive, "QEMU", packages, &CATALOG.qemu)?;
+                for name in [Arch::X86_64, Arch::Aarch64, Arch::S390x].map(program_name) {
+                    let script = launcher(&name, &tree.loader(&format!("usr/bin/{name}"))?);
+                    tree.insert(&name, Node::File(0o755, script.into()));
+                }
+                tree.write_folder(folder)
+            },
+        )?;
         Ok(Qemu {
             program: image.folder.join(program_name(arch)),
             image: Some(image),

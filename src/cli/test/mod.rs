@@ -139,7 +139,7 @@ pub fn run(options: &TestOptions, matches: &ArgMatches) -> Result<u8> {
 
     // Whatever is wrong with the options or the host shows here, and not as a test's failure.
     let cache = Cache::locate()?;
-    let mut images = Images::new(&cache);
+    let mut images = Images::new(&cache, run)?;
     let kernel = images.kernel_for(&target, run.kernel.as_deref())?;
     backend::select(&target, run, &mut images)?;
     images.userland(target.arch, &run.package)?;

@@ -1,0 +1,297 @@
+//! The files that a guest may read: those under one folder, reached without following a link.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::{File, Metadata};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustix::fs::{
+    FileType, Mode, OFlags, PROC_SUPER_MAGIC, RawDir, ResolveFlags, fstatfs, openat2, readlinkat,
+};
+use rustix::io::Errno;
+
+/// The number of the top folder.
+pub const TOP: u64 = 1;
+const SYSFS_MAGIC: u32 = 0x6265_6572;
+/// The most memory for the names that a guest holds on to, which is enough for a million.
+const BUDGET: usize = 256 << 20;
+/// About what a name takes besides its path.
+const OVERHEAD: usize = 160;
+
+/// Whether `file` is in procfs or sysfs, which would show the host's processes and this one's memory.
+pub fn is_kernels(file: &File) -> io::Result<bool> {
+    let kind = fstatfs(file)?.f_type;
+    Ok(kind == PROC_SUPER_MAGIC || u32::try_from(kind) == Ok(SYSFS_MAGIC))
+}
+
+/// A name that the guest has looked up and not yet forgotten.
+struct Node {
+    path: Arc<Path>,
+    /// The file that it named then.
+    identity: Identity,
+    /// Whether its contents are withheld.
+    sealed: bool,
+    lookups: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Identity {
+    device: u64,
+    inode: u64,
+    is_file: bool,
+}
+
+impl From<&Metadata> for Identity {
+    fn from(found: &Metadata) -> Self {
+        Self {
+            device: found.dev(),
+            inode: found.ino(),
+            is_file: found.is_file(),
+        }
+    }
+}
+
+/// One name in a folder.
+pub struct Entry<'a> {
+    pub name: &'a [u8],
+    pub inode: u64,
+    pub kind: FileType,
+    /// Where to go on listing after it.
+    pub next: u64,
+}
+
+/// The tree, and what the guest knows of it. No file stays open, so there can be any number.
+pub struct Files {
+    top: File,
+    device: u64,
+    nodes: HashMap<u64, Node>,
+    numbers: HashMap<Arc<Path>, u64>,
+    last: u64,
+    spent: usize,
+}
+
+impl Files {
+    pub fn new(top: File) -> io::Result<Self> {
+        let found = top.metadata()?;
+        let node = Node {
+            path: Path::new(".").into(),
+            identity: Identity::from(&found),
+            sealed: false,
+            lookups: 1,
+        };
+        Ok(Self {
+            top,
+            device: found.dev(),
+            nodes: [(TOP, node)].into(),
+            numbers: HashMap::new(),
+            last: TOP,
+            spent: 0,
+        })
+    }
+
+    /// The node for `name` in the folder `parent`, which stays valid until it is forgotten.
+    pub fn look_up(&mut self, parent: u64, name: &[u8]) -> io::Result<(u64, Metadata)> {
+        let parent = self.node(parent)?;
+        if parent.sealed || matches!(name, b"" | b"." | b"..") || name.contains(&b'/') {
+            return Err(Errno::NOENT.into());
+        }
+        let path: Arc<Path> = parent.path.join(OsStr::from_bytes(name)).into();
+        let file = self.open(&path, OFlags::PATH)?;
+        let found = file.metadata()?;
+        let identity = Identity::from(&found);
+        let sealed = identity.device != parent.identity.device && is_kernels(&file)?;
+
+        let known = self.numbers.get(&path).copied();
+        if let Some((number, node)) = known.and_then(|it| Some((it, self.nodes.get_mut(&it)?)))
+            && node.identity == identity
+        {
+            node.lookups += 1;
+            return Ok((number, found));
+        }
+        if self.spent + cost(&path) > BUDGET {
+            return Err(Errno::NFILE.into());
+        }
+        self.spent += cost(&path);
+        self.last += 1;
+        self.numbers.insert(path.clone(), self.last);
+        let node = Node {
+            path,
+            identity,
+            sealed,
+            lookups: 1,
+        };
+        self.nodes.insert(self.last, node);
+        Ok((self.last, found))
+    }
+
+    /// Takes back that many of a node's look-ups.
+    pub fn forget(&mut self, number: u64, lookups: u64) {
+        let Some(node) = self.nodes.get_mut(&number).filter(|_| number != TOP) else {
+            return;
+        };
+        node.lookups = node.lookups.saturating_sub(lookups);
+        if node.lookups == 0 {
+            self.spent -= cost(&node.path);
+            if self.numbers.get(&node.path) == Some(&number) {
+                self.numbers.remove(&node.path);
+            }
+            self.nodes.remove(&number);
+        }
+    }
+
+    pub fn metadata(&self, number: u64) -> io::Result<Metadata> {
+        self.open(&self.node(number)?.path, OFlags::PATH)?
+            .metadata()
+    }
+
+    pub fn link_target(&self, number: u64) -> io::Result<Vec<u8>> {
+        let link = self.open(&self.node(number)?.path, OFlags::PATH)?;
+        Ok(readlinkat(link, "", Vec::new())?.into_bytes())
+    }
+
+    /// A regular file. Devices, pipes and sockets are the guest's own affair.
+    pub fn regular(&self, number: u64) -> io::Result<File> {
+        let node = self.node(number)?;
+        if node.sealed || !node.identity.is_file {
+            return Err(Errno::ACCESS.into());
+        }
+        let file = self.open(&node.path, OFlags::NONBLOCK | OFlags::NOCTTY)?;
+        // Otherwise a program that is rebuilt during a run would be read in parts of both.
+        if Identity::from(&file.metadata()?) != node.identity {
+            return Err(Errno::STALE.into());
+        }
+        Ok(file)
+    }
+
+    /// Adds up to `size` bytes of a file, from `offset`, to `data`.
+    pub fn read(&self, number: u64, offset: u64, size: u64, data: &mut Vec<u8>) -> io::Result<()> {
+        let mut file = self.regular(number)?;
+        file.seek(SeekFrom::Start(offset))?;
+        file.take(size).read_to_end(data).map(drop)
+    }
+
+    /// Shows `visit` a folder's entries from `offset` on, for as long as it returns true.
+    pub fn list(
+        &self,
+        number: u64,
+        offset: u64,
+        mut visit: impl FnMut(Entry) -> bool,
+    ) -> io::Result<()> {
+        let node = self.node(number)?;
+        if node.sealed {
+            return Ok(());
+        }
+        let mut folder = self.open(&node.path, OFlags::DIRECTORY)?;
+        folder.seek(SeekFrom::Start(offset))?;
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut entries = RawDir::new(folder, &mut buffer);
+        while let Some(entry) = entries.next().transpose()? {
+            let goes_on = visit(Entry {
+                name: entry.file_name().to_bytes(),
+                inode: self.inode(node.identity.device, entry.ino()),
+                kind: entry.file_type(),
+                next: entry.next_entry_cookie(),
+            });
+            if !goes_on {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The guest's inode number for a file. It sees one file system where the host has several.
+    pub fn inode(&self, device: u64, inode: u64) -> u64 {
+        if device == self.device {
+            return inode;
+        }
+        BuildHasherDefault::<DefaultHasher>::default().hash_one((device, inode)) >> 8
+    }
+
+    fn node(&self, number: u64) -> io::Result<&Node> {
+        Ok(self.nodes.get(&number).ok_or(Errno::STALE)?)
+    }
+
+    /// The only place that opens anything, and never for writing.
+    fn open(&self, path: &Path, flags: OFlags) -> io::Result<File> {
+        let flags = flags | OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let within = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+        Ok(openat2(&self.top, path, flags, Mode::empty(), within)?.into())
+    }
+}
+
+fn cost(path: &Path) -> usize {
+    OVERHEAD + path.as_os_str().len()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    /// A tree with a file, and a link to the folder above it, which has a secret.
+    fn tree() -> (tempfile::TempDir, Files) {
+        let outer = tempfile::tempdir().unwrap();
+        let top = outer.path().join("top");
+        fs::create_dir(&top).unwrap();
+        fs::write(outer.path().join("secret"), "secret").unwrap();
+        fs::write(top.join("file"), "old").unwrap();
+        symlink(outer.path(), top.join("link")).unwrap();
+        let files = Files::new(File::open(top).unwrap()).unwrap();
+        (outer, files)
+    }
+
+    #[test]
+    fn no_name_or_link_leads_out_of_the_tree() {
+        let (_outer, mut files) = tree();
+        for name in ["..", "../secret", "link/secret", "/etc", "", "a\0b"] {
+            assert!(files.look_up(TOP, name.as_bytes()).is_err(), "{name}");
+        }
+        let (link, found) = files.look_up(TOP, b"link").unwrap();
+        assert!(found.is_symlink());
+        assert!(files.look_up(link, b"secret").is_err());
+        assert!(files.list(link, 0, |_| true).is_err());
+        assert!(files.regular(link).is_err());
+    }
+
+    #[test]
+    fn the_hosts_processes_and_devices_cannot_be_read() {
+        let mut files = Files::new(File::open("/").unwrap()).unwrap();
+        let (proc, _) = files.look_up(TOP, b"proc").unwrap();
+        assert!(files.look_up(proc, b"version").is_err());
+        files.list(proc, 0, |_| panic!("it is listed")).unwrap();
+        let (dev, _) = files.look_up(TOP, b"dev").unwrap();
+        let (null, _) = files.look_up(dev, b"null").unwrap();
+        assert!(files.regular(null).is_err());
+    }
+
+    #[test]
+    fn a_file_that_is_replaced_is_stale_until_it_is_looked_up_again() {
+        let (outer, mut files) = tree();
+        let (old, _) = files.look_up(TOP, b"file").unwrap();
+        fs::rename(outer.path().join("secret"), outer.path().join("top/file")).unwrap();
+        assert!(files.regular(old).is_err());
+        let (new, _) = files.look_up(TOP, b"file").unwrap();
+        assert!(files.regular(new).is_ok());
+    }
+
+    #[test]
+    fn look_ups_take_memory_once_and_only_until_they_are_forgotten() {
+        let (_outer, mut files) = tree();
+        let numbers = [(); 3].map(|()| files.look_up(TOP, b"file").unwrap().0);
+        assert_eq!(files.spent, cost(Path::new("./file")));
+        files.forget(numbers[0], 2);
+        assert!(files.regular(numbers[2]).is_ok());
+        files.forget(numbers[1], u64::MAX);
+        assert_eq!((files.spent, files.nodes.len()), (0, 1));
+        files.spent = BUDGET;
+        assert!(files.look_up(TOP, b"file").is_err());
+    }
+}
