@@ -32,7 +32,7 @@ fn measured(boot: Boot) -> Result<(), Failed> {
 }
 
 fn modelled(boot: Boot) -> Result<(), Failed> {
-    let run = warning(boot).run("arm64_kvm/modelled.sh", &[])?;
+    let run = warning(boot.alone(true)).run("arm64_kvm/modelled.sh", &[])?;
     run.expect_interrupt_per_sample()?;
     run.expect_provenance("cycles", "modelled")
 }

@@ -3,7 +3,7 @@
 use libtest_mimic::{Failed, Trial};
 use vpmu::profile::Profile;
 
-use crate::cachegrind::cachegrind;
+use crate::cachegrind::{cachegrind, environment};
 use crate::harness::{Boot, ensure};
 
 /// Cachegrind sees no kernel, so it charges a program with the first touch of each line. In a guest
@@ -22,8 +22,8 @@ fn misses_agree_with_cachegrind() -> Result<(), Failed> {
     let out = tempfile::tempdir()?;
     let run = Boot::new("x86_64", "amd-zen4")
         .options(SMALL_LAST_LEVEL.iter().flat_map(|set| ["--set", set]))
-        // Each timer tick evicts lines, and otherwise a busy host would make for more ticks.
-        .options(["--deterministic", "--out", &out.path().to_string_lossy()])
+        .options(["--out", &out.path().to_string_lossy()])
+        .options([format!("--env=ENVIRONMENT={}", environment(out.path())?)])
         .run("cache/programs.sh", &[&["r1", "r2"][..], &JOBS].concat())?;
     run.expect_provenance("l3-misses", "modelled")?;
     let geometry = Profile::load("amd-zen4", &SMALL_LAST_LEVEL.map(String::from))?.cache;

@@ -9,6 +9,20 @@ use vpmu::device::CacheGeometry;
 
 use crate::harness::{ensure, guest_tests};
 
+const CACHEGRIND: [&str; 4] = ["env", "-i", "valgrind", "--tool=cachegrind"];
+
+/// The variables that a job in `folder` has under Cachegrind, with spaces between them. awk copies
+/// them to its heap, which shifts its data within the lines, and so its misses by up to a fifth.
+#[allow(dead_code, reason = "the benchmarks compare no counts")]
+pub fn environment(folder: &Path) -> Result<String, Failed> {
+    let output = Command::new(CACHEGRIND[0])
+        .args(&CACHEGRIND[1..])
+        .args(["--cachegrind-out-file=/dev/null", "/usr/bin/env"])
+        .current_dir(folder)
+        .output()?;
+    Ok(String::from_utf8(output.stdout)?.replace('\n', " "))
+}
+
 /// Cachegrind's totals by their names. `folder` has the guest's `busybox` and `input.txt`.
 pub fn cachegrind(
     job: &str,
@@ -19,9 +33,10 @@ pub fn cachegrind(
     let levels = [("D1", geometry.l1d), ("LL", geometry.l3)];
     let status = Command::new("sh")
         .arg(guest_tests().join("job.sh"))
-        .arg(job)
-        .args([folder.join("busybox"), folder.join("input.txt")])
-        .args(["valgrind", "--tool=cachegrind", "--cache-sim=yes"])
+        .args([job, "./busybox", "input.txt"])
+        .current_dir(folder)
+        .args(CACHEGRIND)
+        .arg("--cache-sim=yes")
         .args(
             levels.map(|(name, level)| format!("--{name}={},{},64", level.kib * 1024, level.ways)),
         )

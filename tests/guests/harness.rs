@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex, RwLock};
 use std::{env, fs};
 
 use libtest_mimic::{Failed, Trial};
@@ -100,6 +100,7 @@ pub struct Boot {
     pub kernel: String,
     pub cpus: u32,
     options: Vec<String>,
+    alone: bool,
 }
 
 impl Boot {
@@ -110,6 +111,7 @@ impl Boot {
             kernel: String::new(),
             cpus: 1,
             options: Vec::new(),
+            alone: false,
         }
     }
 
@@ -122,6 +124,11 @@ impl Boot {
 
     pub fn cpus(self, cpus: u32) -> Self {
         Self { cpus, ..self }
+    }
+
+    /// Keeps other trials' guests off the host, for a check that goes by the clock.
+    pub fn alone(self, alone: bool) -> Self {
+        Self { alone, ..self }
     }
 
     /// Adds options of `vpmu run`.
@@ -172,6 +179,11 @@ impl Boot {
 
     /// Runs a script, whatever comes of it.
     pub fn attempt(&self, script: &str, arguments: &[&str]) -> Result<Run, Failed> {
+        static HOST: RwLock<()> = RwLock::new(());
+        let _turn = (
+            self.alone.then(|| HOST.write()),
+            (!self.alone).then(|| HOST.read()),
+        );
         let report = tempfile::Builder::new().suffix(".json").tempfile()?;
         let boot = self
             .clone()

@@ -18,10 +18,7 @@ mod x86;
 use libtest_mimic::Arguments;
 
 fn main() {
-    let mut arguments = Arguments::from_args();
-    // A guest has up to two vCPUs, which are meant to run at the same time.
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    arguments.test_threads.get_or_insert(cores.div_ceil(2));
+    let arguments = Arguments::from_args();
     let trials = [
         arm64::trials(),
         arm64_kvm::trials(),
