@@ -5,6 +5,8 @@
 //! - [`profile`] describes the hardware that a device presents.
 //! - [`source`] has what supplies a device with counts.
 
+#[cfg(feature = "broker")]
+pub mod broker;
 pub mod check;
 #[cfg(feature = "cli")]
 pub mod cli;
@@ -19,6 +21,8 @@ mod qemu;
 #[cfg(feature = "rig")]
 #[doc(hidden)]
 pub mod rig;
+#[cfg(feature = "sandbox")]
+pub mod sandbox;
 pub mod source;
 #[cfg(feature = "vmm")]
 pub mod vmm;

@@ -17,6 +17,7 @@ mod outbox;
 mod root;
 mod run;
 mod scratch;
+mod serve;
 mod session;
 mod stored;
 mod symbols;
@@ -68,6 +69,8 @@ enum Command {
     List(info::List),
     /// Print what to add to your own QEMU command line.
     QemuArgs(options::PmuOptions),
+    /// Run the broker, which gives jailed VMMs the host's counters and cache monitoring.
+    Serve(serve::Serve),
     /// Say what this host can do, and how to get what it lacks.
     Doctor,
     /// Print a script that completes vpmu's arguments in a shell.
@@ -102,6 +105,7 @@ pub fn main() -> ExitCode {
         Command::Fetch(fetch) => fetch.text().and_then(print),
         Command::List(list) => list.text().and_then(print),
         Command::QemuArgs(options) => info::qemu_args(&options).and_then(print),
+        Command::Serve(options) => options.run(),
         Command::NestedRig => crate::rig::main(),
         Command::Doctor => info::doctor().and_then(print),
         Command::Completions(completions) => completions.text(Cli::command()).and_then(print),

@@ -26,6 +26,14 @@ pub enum Error {
     /// The settings ask for the host's counters, which cannot be had.
     #[error(transparent)]
     Perf(#[from] perf::Error),
+    /// The settings name a broker that cannot be used.
+    #[error("cannot use the broker at {socket:?}: {cause}")]
+    Broker {
+        /// Its socket.
+        socket: std::path::PathBuf,
+        /// What went wrong.
+        cause: io::Error,
+    },
     /// The profile is for another architecture than the host's.
     #[error("KVM cannot run a profile for {0} on this host")]
     WrongArch(Arch),

@@ -12,6 +12,7 @@ use kvm_ioctls::{KvmRunWrapper, VcpuFd};
 use libc::{c_int, pid_t};
 
 use super::error::{During, Error};
+use crate::source::perf::this_thread;
 
 /// Our bit of `immediate_exit`. KVM takes any, and VMMs set the lowest for kicks of their own.
 const EXIT_BIT: u8 = 0x80;
@@ -64,8 +65,7 @@ pub struct Thread {
 impl Thread {
     /// The calling thread, which is kicked by `signal`.
     pub fn current(signal: c_int) -> Self {
-        // SAFETY: `gettid` has no preconditions.
-        let id = unsafe { libc::gettid() };
+        let id = this_thread();
         Self { id, signal }
     }
 

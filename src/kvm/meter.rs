@@ -46,15 +46,14 @@ pub struct Meter {
     pace: Pace,
     /// Whether the guest accessed the device since it was last settled.
     accessed: bool,
+    /// Whether a kick came since then.
+    kicked: bool,
     pub metrics: Metrics,
 }
 
 impl Source for Meter {
     fn provenance(&self, event: Event) -> Provenance {
-        match &self.counts {
-            Counts::Perf(source) => source.provenance(event),
-            Counts::RunTime(source) => source.provenance(event),
-        }
+        self.machine.provenance(event)
     }
 
     fn total(&mut self, selection: Selection) -> u64 {
@@ -85,6 +84,7 @@ impl Meter {
             kick: Kick::new(vcpu, thread)?,
             pace: Pace::new(machine.settings.max_interrupt_rate, Instant::now()),
             accessed: false,
+            kicked: false,
             metrics: Metrics::default(),
             machine,
         })
@@ -105,6 +105,7 @@ impl Meter {
     pub fn kicked(&mut self) -> bool {
         let kicked = self.kick.take();
         self.metrics.kicks += u64::from(kicked);
+        self.kicked |= kicked;
         // One that came during an access found the guest in its driver.
         if kicked && !self.accessed {
             self.pace.kicked(Instant::now());
@@ -124,12 +125,10 @@ impl Meter {
             due: demand.due.filter(|_| !deferring),
             ..demand
         });
-        let wait = match &mut self.counts {
-            Counts::Perf(source) => {
-                source.meet(demands);
-                None
-            }
-            Counts::RunTime(source) => source.meet(demands),
+        let (kicked, now) = (std::mem::take(&mut self.kicked), Instant::now());
+        let (wait, review) = match &mut self.counts {
+            Counts::Perf(source) => (None, source.meet(demands, kicked, now)),
+            Counts::RunTime(source) => (source.meet(demands), None),
         };
         let now = Instant::now();
         if std::mem::take(&mut self.accessed) {
@@ -145,7 +144,7 @@ impl Meter {
             wait
         };
         let due = wait.map(|wait| (now + wait).max(self.pace.next()));
-        self.kick.schedule(due, now)
+        self.kick.schedule(due.or(review), now)
     }
 
     /// The vCPU is about to run.

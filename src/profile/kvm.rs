@@ -1,8 +1,12 @@
 //! A profile's `[kvm]` table.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroU32;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+
+use crate::device::Event;
 
 /// How the KVM adapter works.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,6 +22,19 @@ pub struct KvmSettings {
     pub source: SourceChoice,
     /// The most interrupts a second that one vCPU gets.
     pub max_interrupt_rate: NonZeroU32,
+    /// The socket of the broker that is to open the host's events. With one, this process never does.
+    pub broker: Option<PathBuf>,
+    /// The events that the guest may count. See [`KvmSettings::allows`] for the default.
+    pub events: Option<BTreeSet<Event>>,
+}
+
+impl KvmSettings {
+    /// Whether the guest may count `event`, and what derives from it. By default it may count all
+    /// but [`Event::L3Misses`], which its neighbours' use of the shared cache would show in.
+    pub fn allows(&self, event: Event) -> bool {
+        let events = self.events.as_ref();
+        events.map_or(event != Event::L3Misses, |events| events.contains(&event))
+    }
 }
 
 impl Default for KvmSettings {
@@ -27,6 +44,8 @@ impl Default for KvmSettings {
             sysreg: None,
             source: SourceChoice::Auto,
             max_interrupt_rate: const { NonZeroU32::new(10_000).unwrap() },
+            broker: None,
+            events: None,
         }
     }
 }

@@ -4,26 +4,41 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use libc::pid_t;
 
-use super::perf::{self, HostPmu};
-use crate::device::{CacheSource, Demand, Event, Provenance, Selection};
+use super::occupancy::Occupancy;
+use super::perf::{self, Gap, HostPmu};
+use crate::device::{CacheGeometry, CacheSource, Demand, Event, Provenance, Selection};
 
 const EVENTS: [Event; 2] = [Event::L2Misses, Event::L3Misses];
 
 /// A host event on a vCPU's thread, which any thread may start, stop and read.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Meter {
     /// Opened when first wanted.
-    file: Option<File>,
+    file: Result<File, Gap>,
     running: bool,
-    total: u64,
+    count: u64,
+    /// What the vCPU's earlier threads counted.
+    earlier: u64,
 }
 
-#[derive(Debug)]
+impl Default for Meter {
+    fn default() -> Self {
+        Self {
+            file: Err(Gap::Unserved),
+            running: false,
+            count: 0,
+            earlier: 0,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
 struct Vcpu {
-    thread: pid_t,
+    thread: Option<pid_t>,
     meters: [Meter; EVENTS.len()],
     rmid: u16,
     /// The total of L3 misses that has been credited to RMIDs.
@@ -39,18 +54,28 @@ struct State {
 }
 
 /// The cache misses of one package's vCPUs. It sees no addresses, so every lane gets an equal
-/// share, and it knows no occupancy and enforces no mask.
+/// share, and it enforces no mask.
 #[derive(Debug)]
 pub struct Fills {
     host: Option<Arc<HostPmu>>,
+    /// The whole machine's, of which this has the RMIDs of `package`.
+    occupancy: Option<Arc<Occupancy>>,
+    package: u32,
     state: Mutex<State>,
 }
 
 impl Fills {
-    /// A source over the `host`'s counters. Without them it supplies nothing.
-    pub fn new(host: Option<Arc<HostPmu>>) -> Self {
+    /// A source for the guest's `package`, which supplies what the `host`'s counters and
+    /// `occupancy` do.
+    pub fn new(
+        host: Option<Arc<HostPmu>>,
+        occupancy: Option<Arc<Occupancy>>,
+        package: u32,
+    ) -> Self {
         Self {
             host,
+            occupancy,
+            package,
             state: Mutex::default(),
         }
     }
@@ -59,15 +84,19 @@ impl Fills {
     pub fn join(&self, vcpu: usize) {
         let mut state = self.state();
         let wanted = state.wanted;
-        let mut joined = Vcpu {
-            // SAFETY: the call has no arguments, and cannot fail.
-            thread: unsafe { libc::gettid() },
-            meters: Default::default(),
-            rmid: 0,
-            credited: 0,
-        };
-        self.run(&mut joined, wanted);
-        state.vcpus.insert(vcpu, joined);
+        let joined = state.vcpus.entry(vcpu).or_default();
+        self.release(joined);
+        joined.thread = Some(perf::this_thread());
+        self.run(joined, wanted);
+    }
+
+    /// Notes that the calling thread runs `vcpu` no more. Its totals stay.
+    pub fn leave(&self, vcpu: usize) {
+        let mut state = self.state();
+        let own = |vcpu: &&mut Vcpu| vcpu.thread == Some(perf::this_thread());
+        if let Some(vcpu) = state.vcpus.get_mut(&vcpu).filter(own) {
+            self.release(vcpu);
+        }
     }
 
     /// Has the host count what `demands` name on every vCPU, and nothing else.
@@ -76,10 +105,9 @@ impl Fills {
         let mut state = self.state();
         let selections = demands.map(|demand| demand.selection);
         let wanted = EVENTS.map(|event| selections.clone().find(|wanted| wanted.event == event));
-        if std::mem::replace(&mut state.wanted, wanted) != wanted {
-            for vcpu in state.vcpus.values_mut() {
-                self.run(vcpu, wanted);
-            }
+        state.wanted = wanted;
+        for vcpu in state.vcpus.values_mut() {
+            self.run(vcpu, wanted);
         }
     }
 
@@ -87,34 +115,51 @@ impl Fills {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn release(&self, vcpu: &mut Vcpu) {
+        for (meter, event) in vcpu.meters.iter_mut().zip(EVENTS) {
+            *meter = Meter {
+                earlier: self.read(meter, event),
+                ..Meter::default()
+            };
+        }
+        if let Some((thread, occupancy)) = vcpu.thread.take().zip(self.occupancy.as_ref()) {
+            occupancy.forget(thread);
+        }
+    }
+
     fn run(&self, vcpu: &mut Vcpu, wanted: [Option<Selection>; EVENTS.len()]) {
+        let Some((host, thread)) = self.host.as_ref().zip(vcpu.thread) else {
+            return;
+        };
         for ((meter, selection), event) in vcpu.meters.iter_mut().zip(wanted).zip(EVENTS) {
             if meter.running == selection.is_some() {
                 continue;
             }
             self.read(meter, event);
-            if let (None, Some(selection)) = (&meter.file, selection) {
-                meter.file = perf::open(selection, vcpu.thread).ok();
+            if let (Err(Gap::Unserved), Some(selection)) = (&meter.file, selection) {
+                meter.file = host.open(selection, thread);
             }
-            meter.running = selection.is_some();
-            if !(meter.file.as_ref()).is_some_and(|file| perf::enable(file, meter.running)) {
-                self.starve(event);
+            if let Ok(file) = &meter.file {
+                meter.running = selection.is_some();
+                if !perf::enable(file, meter.running) {
+                    host.starve(event);
+                }
             }
         }
     }
 
     fn read(&self, meter: &mut Meter, event: Event) -> u64 {
         if meter.running {
-            match meter.file.as_ref().and_then(perf::count) {
-                Some(total) => meter.total = total,
-                None => self.starve(event),
+            match meter.file.as_ref().ok().and_then(perf::count) {
+                Some(count) => meter.count = count,
+                None => {
+                    // The host has stopped it, and tries again only if it is enabled again.
+                    meter.running = false;
+                    self.host.iter().for_each(|host| host.starve(event));
+                }
             }
         }
-        meter.total
-    }
-
-    fn starve(&self, event: Event) {
-        self.host.iter().for_each(|host| host.starve(event));
+        meter.earlier + meter.count
     }
 
     /// Credits a vCPU's latest misses to its RMID.
@@ -147,21 +192,32 @@ impl CacheSource for Fills {
         if let Some(vcpu) = vcpus.get_mut(&vcpu) {
             self.credit(vcpu, traffic);
             vcpu.rmid = rmid;
+            if let Some((thread, occupancy)) = vcpu.thread.zip(self.occupancy.as_ref()) {
+                occupancy.associate(thread, (self.package, rmid), Instant::now());
+            }
         }
     }
 
     fn allocate(&self, _: u8, _: u16) {}
 
-    fn occupancy(&self, _: u16) -> Option<u64> {
-        None
+    fn occupancy(&self, rmid: u16) -> Option<u64> {
+        let occupancy = self.occupancy.as_ref()?;
+        let bytes = occupancy.bytes((self.package, rmid), Instant::now())?;
+        Some(bytes / CacheGeometry::LINE_BYTES)
     }
 
     fn traffic(&self, rmid: u16) -> Option<u64> {
-        let State { vcpus, traffic, .. } = &mut *self.state();
+        let State {
+            vcpus,
+            traffic,
+            wanted: [_, wanted],
+        } = &mut *self.state();
         for vcpu in vcpus.values_mut().filter(|vcpu| vcpu.rmid == rmid) {
             self.credit(vcpu, traffic);
         }
-        let supplied = self.provenance(Event::L3Misses) != Provenance::Unavailable;
+        let counts = |vcpu: &Vcpu| vcpu.thread.is_none() || vcpu.meters[1].running;
+        let supplied = self.provenance(Event::L3Misses) != Provenance::Unavailable
+            && (wanted.is_none() || vcpus.values().all(counts));
         supplied.then(|| traffic.get(&rmid).copied().unwrap_or(0))
     }
 }

@@ -4,6 +4,21 @@ use perf_event_open_sys::bindings as sys;
 
 use crate::device::Event;
 
+/// The events that a host may have. An event's place is its code for the broker, so a new one goes
+/// at the end.
+pub const EVENTS: [Event; 10] = [
+    Event::Cycles,
+    Event::RefCycles,
+    Event::Instructions,
+    Event::Branches,
+    Event::BranchMisses,
+    Event::StalledCyclesFrontend,
+    Event::L1dAccesses,
+    Event::L1dMisses,
+    Event::L2Misses,
+    Event::L3Misses,
+];
+
 /// A `perf_event_attr`'s type and config.
 type HostEvent = (u32, u64);
 

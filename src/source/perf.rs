@@ -1,10 +1,11 @@
 //! Counts from the host's own PMU, through perf events that run only in guest mode.
 
+use std::fmt::Debug;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use libc::{c_int, pid_t};
 use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
@@ -18,7 +19,8 @@ use crate::device::{Demand, Event, Modes, Provenance, Selection, Source};
 const MODES: Modes = Modes::USER.union(Modes::KERNEL);
 /// The period of a host event with no deadline near: minutes of any event.
 const FAR: u64 = 1 << 40;
-const THIS_THREAD: pid_t = 0;
+/// The longest that a host event runs on after the guest has stopped its counter.
+pub const LINGER: Duration = Duration::from_millis(100);
 
 /// Why the host's counters cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -30,25 +32,55 @@ pub enum Error {
     /// This process may not use them.
     #[error(
         "the host denies its hardware counters to this process; allow them with \
-         `sysctl kernel.perf_event_paranoid=1`, or give the process CAP_PERFMON"
+         `sysctl kernel.perf_event_paranoid=1`, give the process CAP_PERFMON, or run `vpmu serve` \
+         and set kvm.broker"
     )]
     Denied,
+    /// The broker has no event to offer.
+    #[error("the broker offers no hardware counters; its log says why")]
+    NotOffered,
     /// Something else went wrong.
     #[error("cannot open the host's hardware counters: {0}")]
     Open(io::Error),
 }
 
+/// What opens host events: this process, or the broker on its behalf.
+pub trait Opener: Debug + Send + Sync {
+    /// Opens a disabled event on one of this process's threads. After an error of the kind
+    /// [`NotConnected`](io::ErrorKind::NotConnected) it is worth asking again.
+    fn open(&self, selection: Selection, thread: pid_t) -> io::Result<File>;
+}
+
+#[derive(Debug)]
+struct ThisProcess;
+
+impl Opener for ThisProcess {
+    fn open(&self, selection: Selection, thread: pid_t) -> io::Result<File> {
+        open(selection, thread)
+    }
+}
+
+/// Why an event stood still for a while.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gap {
+    /// The host had no counter for it.
+    Starved,
+    /// The broker was not there to open it.
+    Unserved,
+}
+
 /// What the host's PMU offers a machine.
 #[derive(Debug)]
 pub struct HostPmu {
+    opener: Arc<dyn Opener>,
     supported: [bool; Event::COUNT],
-    starved: [AtomicBool; Event::COUNT],
+    gaps: [OnceLock<Gap>; Event::COUNT],
 }
 
 impl HostPmu {
-    /// Finds out which events the host has.
+    /// Finds out which events this process can open for itself.
     pub fn probe() -> Result<Self, Error> {
-        let try_open = |event, modes| open(Selection { event, modes }, THIS_THREAD).map(drop);
+        let try_open = |event, modes| open(Selection { event, modes }, this_thread()).map(drop);
         let absent = |error: &io::Error| {
             let codes = [libc::ENOENT, libc::ENODEV, libc::EOPNOTSUPP, libc::ENOSYS];
             error
@@ -64,25 +96,43 @@ impl HostPmu {
                 _ => Error::Open(error),
             })?;
         }
-        let mut supported = [false; Event::COUNT];
-        for &event in Event::VARIANTS {
-            supported[event as usize] = try_open(event, MODES).is_ok();
+        let supported = |event| try_open(event, MODES).is_ok();
+        Ok(Self::new(Arc::new(ThisProcess), supported))
+    }
+
+    /// The events that `opener` is known to have `supported`.
+    pub fn new(opener: Arc<dyn Opener>, supported: impl Fn(Event) -> bool) -> Self {
+        let supported = |event| host_events::EVENTS.contains(&event) && supported(event);
+        Self {
+            opener,
+            supported: std::array::from_fn(|index| supported(Event::VARIANTS[index])),
+            gaps: Default::default(),
         }
-        Ok(Self {
-            supported,
-            starved: [const { AtomicBool::new(false) }; Event::COUNT],
-        })
+    }
+
+    /// Withholds every event but those that are `allowed`.
+    #[must_use]
+    pub fn limited(self, allowed: impl Fn(Event) -> bool) -> Self {
+        let supported = |event| self.supported[event as usize] && allowed(event);
+        Self::new(Arc::clone(&self.opener), supported)
     }
 
     /// How many general counters are free now, up to `limit`. The host's watchdog takes one.
     pub fn free_counters(&self, limit: u8) -> u8 {
+        // These have fixed counters too, so they come last.
+        let fixed = [Event::Cycles, Event::RefCycles, Event::Instructions];
+        let events = host_events::EVENTS.into_iter();
+        let supported = events.filter(|event| self.supported[*event as usize]);
+        let Some(event) = supported.min_by_key(|event| fixed.contains(event)) else {
+            return limit;
+        };
         let selection = Selection {
-            event: Event::Branches,
+            event,
             modes: MODES,
         };
         let mut held = Vec::new();
         let fits = |_: &u8| {
-            let event = open(selection, THIS_THREAD).ok();
+            let event = self.opener.open(selection, this_thread()).ok();
             let event = event.filter(|event| enable(event, true) && count(event).is_some());
             event.map(|event| held.push(event)).is_some()
         };
@@ -98,40 +148,62 @@ impl HostPmu {
         }
     }
 
-    /// The events that stood still at some time, because the host had no counter for them.
-    pub fn starved(&self) -> impl Iterator<Item = Event> {
-        let events = Event::VARIANTS.iter().copied();
-        events.filter(|event| self.starved[*event as usize].load(Relaxed))
+    /// The events that stood still at some time, each with the first reason.
+    pub fn gaps(&self) -> impl Iterator<Item = (Event, Gap)> {
+        let events = Event::VARIANTS.iter().zip(&self.gaps);
+        events.filter_map(|(event, gap)| Some((*event, *gap.get()?)))
     }
 
     pub(super) fn starve(&self, event: Event) {
-        self.starved[event as usize].store(true, Relaxed);
+        self.gaps[event as usize].get_or_init(|| Gap::Starved);
+    }
+
+    /// Opens an event, or notes the gap that there will be.
+    pub(super) fn open(&self, selection: Selection, thread: pid_t) -> Result<File, Gap> {
+        self.opener.open(selection, thread).map_err(|error| {
+            let gap = match error.kind() {
+                io::ErrorKind::NotConnected => Gap::Unserved,
+                _ => Gap::Starved,
+            };
+            self.gaps[selection.event as usize].get_or_init(|| gap);
+            gap
+        })
     }
 }
 
 /// One vCPU's host events. It belongs to that vCPU's thread.
 ///
-/// An event is opened when first demanded, and is enabled only while it is. It is pinned, so the
-/// host either counts all of it or tells us that it could not: nothing is ever scaled.
+/// An event is opened when first demanded. It is pinned, so the host either counts all of it or
+/// tells us that it could not: nothing is ever scaled.
+///
+/// A guest stops all its counters around each interrupt, task switch and rotation. So an event
+/// lingers when the demand for it ends: until the next kick, for at most [`LINGER`], and only on a
+/// counter that the guest was using anyway.
 #[derive(Debug)]
 pub struct PerfEvents {
     host: Arc<HostPmu>,
     signal: c_int,
     /// At most one for each event and set of [`MODES`].
     events: Vec<HostEvent>,
+    /// The most events that were demanded at once since the last kick.
+    room: usize,
+    /// When the events that linger must stop, and those that are missing are asked for again.
+    review: Option<Instant>,
 }
 
 #[derive(Debug)]
 struct HostEvent {
     selection: Selection,
-    /// `None` if the host refused it.
-    file: Option<File>,
+    file: Result<File, Gap>,
+    /// The total by which a signal is needed, if the event is demanded.
+    due: Option<u64>,
     enabled: bool,
     total: u64,
     /// Whether the guest may have run since `total` was read.
     stale: bool,
-    /// The total at which the host next sends the signal.
+    /// The total at which the host sends the signal, and sends it again after each `period`.
     signal_at: u64,
+    period: u64,
 }
 
 impl PerfEvents {
@@ -141,31 +213,53 @@ impl PerfEvents {
             host,
             signal,
             events: Vec::new(),
+            room: 0,
+            review: None,
         }
     }
 
-    /// Has the host count what `demands` name, and nothing else.
-    pub fn meet(&mut self, demands: impl Iterator<Item = Demand> + Clone) {
-        let demands = demands.filter_map(|demand| Some((on_host(demand.selection)?, demand.due)));
+    /// Has the host count what `demands` name. Returns the time by which it must be called again,
+    /// having been `kicked`.
+    pub fn meet(
+        &mut self,
+        demands: impl Iterator<Item = Demand>,
+        kicked: bool,
+        now: Instant,
+    ) -> Option<Instant> {
+        self.events.iter_mut().for_each(|event| event.due = None);
+        for Demand { selection, due } in demands {
+            if let Some(selection) = on_host(selection) {
+                let earliest = &mut self.event(selection).due;
+                *earliest = Some(earliest.unwrap_or(u64::MAX).min(due.unwrap_or(u64::MAX)));
+            }
+        }
+        let reviewing = self.review.take_if(|review| *review <= now).is_some();
+        let demanded = self.events.iter().filter(|e| e.due.is_some()).count();
+        self.room = demanded.max(if kicked || reviewing { 0 } else { self.room });
+
         // First make room: the host has few counters.
-        for event in self.events.iter_mut().filter(|event| event.enabled) {
-            if !demands.clone().any(|(wanted, _)| wanted == event.selection) {
-                event.refresh(&self.host);
-                event.enable(false, &self.host);
+        let lingering = self.events.iter_mut().filter(|event| event.lingers());
+        for event in lingering.skip(self.room - demanded) {
+            event.refresh(&self.host);
+            event.enable(false, &self.host);
+        }
+        for event in &mut self.events {
+            let Some(due) = event.due else { continue };
+            if matches!(event.file, Err(Gap::Unserved)) {
+                event.open(&self.host, self.signal);
+            }
+            if event.file.is_ok() {
+                event.signal_by(due, &self.host);
+                if !event.enabled {
+                    event.enable(true, &self.host);
+                }
             }
         }
-        for (selection, due) in demands {
-            let known = self.events.iter().position(|e| e.selection == selection);
-            let index = known.unwrap_or_else(|| {
-                self.events.push(HostEvent::new(selection, self.signal));
-                self.events.len() - 1
-            });
-            let event = &mut self.events[index];
-            event.signal_by(due.unwrap_or(u64::MAX), &self.host);
-            if !event.enabled {
-                event.enable(true, &self.host);
-            }
+        let missing = |e: &HostEvent| e.due.is_some() && matches!(e.file, Err(Gap::Unserved));
+        if self.events.iter().any(|e| e.lingers() || missing(e)) {
+            self.review.get_or_insert(now + LINGER);
         }
+        self.review
     }
 
     /// The vCPU has run.
@@ -173,6 +267,15 @@ impl PerfEvents {
         for event in &mut self.events {
             event.stale = event.enabled;
         }
+    }
+
+    fn event(&mut self, selection: Selection) -> &mut HostEvent {
+        let known = self.events.iter().position(|e| e.selection == selection);
+        let index = known.unwrap_or_else(|| {
+            self.events.push(HostEvent::new(selection));
+            self.events.len() - 1
+        });
+        &mut self.events[index]
     }
 }
 
@@ -190,23 +293,41 @@ impl Source for PerfEvents {
 }
 
 impl HostEvent {
-    fn new(selection: Selection, signal: c_int) -> Self {
-        let file = open(selection, THIS_THREAD).ok();
+    /// An event that is yet to be opened.
+    fn new(selection: Selection) -> Self {
         Self {
             selection,
-            file: file.filter(|file| signal_this_thread(file, signal)),
+            file: Err(Gap::Unserved),
+            due: None,
             enabled: false,
             total: 0,
             stale: false,
             signal_at: FAR,
+            period: FAR,
         }
+    }
+
+    fn open(&mut self, host: &HostPmu, signal: c_int) {
+        self.file = host.open(self.selection, this_thread());
+        if (self.file.as_ref()).is_ok_and(|file| !signal_this_thread(file, signal)) {
+            host.starve(self.selection.event);
+            self.file = Err(Gap::Starved);
+        }
+    }
+
+    fn lingers(&self) -> bool {
+        self.enabled && self.due.is_none()
     }
 
     fn refresh(&mut self, host: &HostPmu) -> u64 {
         if std::mem::take(&mut self.stale) {
-            match self.file.as_ref().and_then(count) {
+            match self.file.as_ref().ok().and_then(count) {
                 Some(total) => self.total = total,
-                None => host.starve(self.selection.event),
+                None => {
+                    // The host has stopped it, and tries again only if it is enabled again.
+                    self.enabled = false;
+                    host.starve(self.selection.event);
+                }
             }
         }
         self.total
@@ -214,24 +335,33 @@ impl HostEvent {
 
     fn enable(&mut self, on: bool, host: &HostPmu) {
         self.enabled = on;
-        if !self.file.as_ref().is_some_and(|file| enable(file, on)) {
+        if !self.file.as_ref().is_ok_and(|file| enable(file, on)) {
             host.starve(self.selection.event);
         }
     }
 
-    /// Makes sure of a signal by the time the total is `due`. An earlier one does no harm, so a
-    /// guest that only counts never has the event reprogrammed.
+    /// Has the signal come when the total is `due`, if that is near. Otherwise one more signal does
+    /// no harm: a guest that only counts never has the event reprogrammed, and one that samples
+    /// sets its next period before the last has passed again.
     fn signal_by(&mut self, due: u64, host: &HostPmu) {
-        if self.total < self.signal_at && self.signal_at <= due {
+        let near = due.saturating_sub(self.total) < FAR;
+        let harmless = self.total < self.signal_at.saturating_add(self.period);
+        if (near && due == self.signal_at && self.total < due) || (!near && harmless) {
             return;
         }
         let total = self.refresh(host);
-        let period = due.saturating_sub(total).clamp(1, FAR);
-        self.signal_at = total.saturating_add(period);
-        if !self.file.as_ref().is_some_and(|f| set_period(f, period)) {
+        self.period = due.saturating_sub(total).clamp(1, FAR);
+        self.signal_at = total.saturating_add(self.period);
+        if !(self.file.as_ref()).is_ok_and(|file| set_period(file, self.period)) {
             host.starve(self.selection.event);
         }
     }
+}
+
+/// The calling thread's ID.
+pub(crate) fn this_thread() -> pid_t {
+    // SAFETY: the call has no arguments, and cannot fail.
+    unsafe { libc::gettid() }
 }
 
 fn on_host(selection: Selection) -> Option<Selection> {
@@ -240,7 +370,7 @@ fn on_host(selection: Selection) -> Option<Selection> {
 }
 
 /// Opens a disabled event on `thread`.
-pub(super) fn open(Selection { event, modes }: Selection, thread: pid_t) -> io::Result<File> {
+pub(crate) fn open(Selection { event, modes }: Selection, thread: pid_t) -> io::Result<File> {
     let (type_, config) = host_events::lookup(event).ok_or(io::ErrorKind::Unsupported)?;
     let mut attr = perf_event_attr {
         type_,
@@ -295,7 +425,7 @@ fn signal_this_thread(event: &File, signal: c_int) -> bool {
     let fd = event.as_raw_fd();
     // SAFETY: F_SETOWN_EX reads a `struct f_owner_ex`, which `Owner` is. The rest take integers.
     unsafe {
-        libc::fcntl(fd, F_SETOWN_EX, &Owner(F_OWNER_TID, libc::gettid())) == 0
+        libc::fcntl(fd, F_SETOWN_EX, &Owner(F_OWNER_TID, this_thread())) == 0
             && libc::fcntl(fd, F_SETSIG, signal) == 0
             && libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC) == 0
     }

@@ -10,6 +10,7 @@ mod arch;
 mod arch;
 mod boot;
 mod error;
+mod jail;
 mod run;
 mod uart;
 

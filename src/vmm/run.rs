@@ -114,6 +114,7 @@ impl Board {
     fn run_vcpu(&self, index: u32, mut vcpu: VcpuFd) -> Result<(End, Metrics), Error> {
         let _turns_off = Wake(Arc::clone(&self.switch));
         let mut pmu = arch::attach(&self.pmu, &vcpu, index)?;
+        super::jail::vcpu(&self.pmu)?;
         while !self.switch.off.load(SeqCst) {
             pmu.before_run()?;
             let exit = vcpu.run();
@@ -154,7 +155,8 @@ impl Board {
         };
         let threads: Vec<_> = (0..).zip(vcpus).map(spawn).collect();
         let events = match threads.iter().all(Result::is_ok) {
-            true => self.run_events().map_err(io::Error::other).context("epoll"),
+            true => super::jail::events()
+                .and_then(|()| self.run_events().map_err(io::Error::other).context("epoll")),
             false => Ok(()),
         };
         self.switch.turn_off();

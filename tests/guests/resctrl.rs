@@ -26,8 +26,8 @@ fn over_the_model(boot: Boot) -> Result<(), Failed> {
 }
 
 fn on_kvm(boot: Boot, source: &str, bandwidth: &str) -> Result<(), Failed> {
-    let [rmids, classes] = sizes(&boot);
-    let run = boot.run("resctrl/kvm.sh", &[rmids, classes, source])?;
+    let [rmids, _] = sizes(&boot);
+    let run = boot.run("resctrl/kvm.sh", &[rmids, source])?;
     run.expect_provenance("l3-occupancy", "unavailable")?;
     run.expect_provenance("memory-bandwidth", bandwidth)
 }

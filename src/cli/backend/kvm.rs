@@ -11,6 +11,7 @@ use crate::cli::options::{RunOptions, Target};
 use crate::cli::transport::Transport;
 use crate::cli::{host_arch, note};
 use crate::rig::plan::{Account, Plan, Running};
+use crate::source::host_events::EVENTS;
 
 /// The adapter paces interrupts. Where exits are slow, perf's own throttle would also set in, and
 /// put most samples just after the tick that lifts it.
@@ -82,11 +83,14 @@ impl Machine for Running {
 impl Plan {
     /// The plan for `launch`.
     pub fn of(launch: &Launch) -> Result<Self> {
+        let mut profile = launch.target.profile.clone();
+        // The guest is the user's own, and is shown nothing that the user could not count.
+        profile.kvm.events.get_or_insert(EVENTS.into());
         Ok(Self {
             cpus: launch.options.cpus.try_into()?,
             memory: launch.memory,
             command_line: kernel_command_line(launch.options, KERNEL_ARGUMENTS),
-            profile: launch.target.profile.clone(),
+            profile,
         })
     }
 }

@@ -156,6 +156,11 @@ impl VmPmu {
         self.machine.report()
     }
 
+    /// The settings in force.
+    pub fn settings(&self) -> &crate::profile::KvmSettings {
+        &self.machine.settings
+    }
+
     /// What the user should be told about the host's counters, so far.
     pub fn notices(&self) -> Vec<Notice> {
         self.machine.notices()

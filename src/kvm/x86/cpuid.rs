@@ -105,8 +105,7 @@ pub fn matching_pmu(cpuid: &[CpuidEntry], host: Option<&HostPmu>) -> Result<Conf
         _ => return Err(Error::UnknownVendor(vendor)),
     };
     let mut config = Profile::load(name, &[]).expect("built in").x86;
-    // A guest could not reuse its RMIDs without occupancy, which needs the host's own.
-    (config.cpu, config.rdt) = (None, None);
+    config.cpu = None;
 
     // With no more counters than are free, the guest multiplexes, and knows it.
     if let (Some(core), Some(host)) = (&mut config.amd_core, host) {
@@ -120,6 +119,7 @@ pub fn matching_pmu(cpuid: &[CpuidEntry], host: Option<&HostPmu>) -> Result<Conf
     }
 
     let supplied = |event| host.is_some_and(|host| host.provenance(event) == Provenance::Measured);
+    config.rdt = config.rdt.filter(|_| supplied(Event::L3Misses));
     let l3_threads = answer(cpuid, AMD_CACHE_LEAF, 3).map(|l3| (l3.eax >> 14 & 0xfff) + 1);
     let one_l3 = l3_threads >= Some(package_size(cpuid).into());
     if !(one_l3 && supplied(Event::L2Misses) && supplied(Event::L3Misses)) {

@@ -108,6 +108,7 @@ impl VmPmu {
             Kind::Described | Kind::None => profile.x86.clone(),
         };
         config.withdraw_events(|event| machine.provenance(event));
+        packages::fit(&mut config, profile.kind == Kind::Host, &machine);
         filter_msrs(&machine.vm, &config)?;
         let topology = x86::Topology {
             vcpus: cpuid::package_size(cpuid),
@@ -141,6 +142,11 @@ impl VmPmu {
     /// The events that the guest has used, and its interrupts.
     pub fn report(&self) -> Report {
         self.machine.report()
+    }
+
+    /// The settings in force.
+    pub fn settings(&self) -> &crate::profile::KvmSettings {
+        &self.machine.settings
     }
 
     /// What the user should be told about the host's counters, so far.

@@ -3,15 +3,39 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use crate::device::x86::{Config, Package, Topology};
+use crate::device::x86::{Config, Package, RdtConfig, Topology};
 use crate::kvm::machine::Machine;
 use crate::source::fills::Fills;
 
-/// One package's devices, and the host events behind them.
-#[derive(Clone)]
+/// Fits the resource monitoring of `config` to `machine`. No mask is ever enforced, so none is
+/// offered. A `derived` PMU has only the RMIDs that the broker can back: without occupancy, Linux
+/// would never reuse one.
+pub fn fit(config: &mut Config, derived: bool, machine: &Machine) {
+    let occupancy = machine.occupancy.as_ref();
+    config.rdt = config.rdt.and_then(|rdt| {
+        Some(RdtConfig {
+            rmids: if derived {
+                occupancy?.rmids()
+            } else {
+                rdt.rmids
+            },
+            classes: 0,
+            ..rdt
+        })
+    });
+}
+
+/// One vCPU's hold on its package's devices, and on the host events behind them.
 pub struct Shared {
     pub package: Arc<Package>,
     fills: Arc<Fills>,
+    place: usize,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.fills.leave(self.place);
+    }
 }
 
 impl Shared {
@@ -23,10 +47,12 @@ impl Shared {
     }
 }
 
+type Devices = (Arc<Package>, Arc<Fills>);
+
 /// The packages whose vCPUs have been attached so far.
 pub struct Packages {
     pub topology: Topology,
-    by_id: Mutex<BTreeMap<u32, Shared>>,
+    by_id: Mutex<BTreeMap<u32, Devices>>,
 }
 
 impl Packages {
@@ -40,16 +66,24 @@ impl Packages {
     /// Seats the vCPU with `apic_id`, which the calling thread runs. Returns its place too.
     pub fn join(&self, apic_id: u32, config: &Config, machine: &Machine) -> (Shared, usize) {
         let bits = self.topology.id_bits();
+        let (id, place) = (apic_id >> bits, (apic_id % (1 << bits)) as usize);
         let create = || {
-            let fills = Arc::new(Fills::new(machine.host.clone()));
+            let occupancy = config.rdt.and(machine.occupancy.clone());
+            let fills = Arc::new(Fills::new(machine.host.clone(), occupancy, id));
             let tally = Arc::clone(&machine.tally);
             let package = Arc::new(Package::new(config, self.topology, fills.clone(), tally));
-            Shared { package, fills }
+            (package, fills)
         };
         let mut by_id = self.by_id.lock().unwrap_or_else(PoisonError::into_inner);
-        let shared = by_id.entry(apic_id >> bits).or_insert_with(create).clone();
-        let place = (apic_id % (1 << bits)) as usize;
-        shared.fills.join(place);
-        (shared, place)
+        let (package, fills) = by_id.entry(id).or_insert_with(create).clone();
+        fills.join(place);
+        (
+            Shared {
+                package,
+                fills,
+                place,
+            },
+            place,
+        )
     }
 }
