@@ -8,6 +8,7 @@ mod cachegrind;
 #[path = "../../tests/guests/harness.rs"]
 mod harness;
 mod startup;
+mod suite;
 mod timing;
 
 use libtest_mimic::Failed;
@@ -56,6 +57,7 @@ type Section = (&'static str, fn() -> Result<(), Failed>);
 
 const SECTIONS: &[Section] = &[
     ("start", startup::section),
+    ("suite", suite::section),
     ("cache", cache::section),
     ("amd-zen4", || {
         overhead(

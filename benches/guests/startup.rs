@@ -1,13 +1,12 @@
 //! The fixed cost of a run, beside bare QEMU booting the same kernel to an empty init.
 
-use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::process::Command;
 
 use libtest_mimic::Failed;
 use serde::Deserialize;
 
-use crate::harness::{VPMU, ensure, workload};
-use crate::timing::{rounds, row};
+use crate::harness::{VPMU, workload};
+use crate::timing::{rounds, row, seconds};
 
 /// What `vpmu fetch --json` says.
 #[derive(Deserialize)]
@@ -17,16 +16,6 @@ struct Fetched {
     append: String,
     kernel: String,
     vmlinux: String,
-}
-
-fn seconds(command: &mut Command) -> Result<f64, Failed> {
-    let start = Instant::now();
-    let status = command
-        .stdin(Stdio::null())
-        .stdout(Stdio::null())
-        .status()?;
-    ensure!(status.success(), "{command:?} failed");
-    Ok(start.elapsed().as_secs_f64())
 }
 
 pub fn section() -> Result<(), Failed> {

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::ops::RangeBounds;
+use std::process::{Command, Stdio};
+use std::time::Instant;
 
 use libtest_mimic::Failed;
 
-use crate::harness::Boot;
+use crate::harness::{Boot, ensure};
 
 /// The programs of `guest-tests/job.sh`.
 pub const JOBS: [&str; 4] = ["awk", "bzip2", "gzip", "sort"];
@@ -29,6 +31,17 @@ pub fn row(name: &str, figure: f64, target: impl RangeBounds<f64> + Debug, detai
         "{name:<40} {figure:>7.3}  target {:<9} {verdict:<6}  {detail}",
         format!("{target:?}")
     );
+}
+
+/// How long `command` takes, which must succeed.
+pub fn seconds(command: &mut Command) -> Result<f64, Failed> {
+    let start = Instant::now();
+    let status = command
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .status()?;
+    ensure!(status.success(), "{command:?} failed");
+    Ok(start.elapsed().as_secs_f64())
 }
 
 /// A way to run the jobs: under `wrapper`, a command such as `perf stat`.
