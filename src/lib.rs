@@ -3,6 +3,7 @@
 //! - [`device`] has the register models. They need no hypervisor, clock or I/O.
 //! - [`check`] holds a guest's driver to rules, and traces it.
 //! - [`profile`] describes the hardware that a device presents.
+//! - `snapshot` is the format in which their state is saved.
 //! - [`source`] has what supplies a device with counts.
 
 #[cfg(feature = "broker")]
@@ -23,6 +24,8 @@ mod qemu;
 pub mod rig;
 #[cfg(feature = "sandbox")]
 pub mod sandbox;
+#[cfg(feature = "snapshot")]
+pub mod snapshot;
 pub mod source;
 #[cfg(feature = "vmm")]
 pub mod vmm;

@@ -1,8 +1,9 @@
 //! What can be counted, and the interface to whatever counts it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use strum::{Display, EnumCount, VariantArray};
 
 /// Something that a processor does, named as `perf` names it.
@@ -96,8 +97,8 @@ impl SharedEvent {
     }
 }
 
-/// How far a count can be trusted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+/// How far a count can be trusted, from most to least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Provenance {
@@ -165,19 +166,39 @@ pub trait Source {
 }
 
 /// A vendor's event codes and what they mean. In a profile: `0xc0 = "instructions"`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct EventMap<E = Event>(BTreeMap<Code, E>);
+///
+/// Clones share the map, so it costs a vCPU nothing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EventMap<E = Event>(Arc<BTreeMap<Code, E>>);
 
 impl<E> Default for EventMap<E> {
     fn default() -> Self {
-        Self(BTreeMap::new())
+        Self(Arc::default())
+    }
+}
+
+impl<E: Serialize> Serialize for EventMap<E> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.serialize(serializer)
+    }
+}
+
+impl<'de, E: Deserialize<'de>> Deserialize<'de> for EventMap<E> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        BTreeMap::deserialize(deserializer).map(|map| Self(Arc::new(map)))
+    }
+}
+
+impl<E> FromIterator<(u64, E)> for EventMap<E> {
+    fn from_iter<I: IntoIterator<Item = (u64, E)>>(entries: I) -> Self {
+        let entries = entries.into_iter().map(|(code, event)| (Code(code), event));
+        Self(Arc::new(entries.collect()))
     }
 }
 
 impl<E: Copy> EventMap<E> {
     pub(crate) fn retain(&mut self, keep: impl Fn(u64, E) -> bool) {
-        self.0.retain(|code, event| keep(code.0, *event));
+        Arc::make_mut(&mut self.0).retain(|code, event| keep(code.0, *event));
     }
 
     /// The event that the guest means by `code`.

@@ -14,6 +14,8 @@ mod event;
 mod perturbation;
 mod report;
 pub mod s390;
+#[cfg(feature = "snapshot")]
+pub(crate) mod saved;
 mod seam;
 #[cfg(test)]
 pub(crate) mod testing;

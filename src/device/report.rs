@@ -11,6 +11,8 @@ use super::{Event, Provenance, SharedEvent, Source};
 
 /// How many unknown event codes a report names. A guest cannot make it longer.
 const UNKNOWN_CODES: usize = 32;
+/// How many events it names in all, however often the machine has been restored.
+pub(super) const MAX_EVENTS: usize = 256;
 
 /// What a machine's devices did.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +27,27 @@ pub struct Report {
     /// How often each injected fault struck, by its name. The back end fills it in.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub faults: BTreeMap<String, u64>,
+}
+
+impl Report {
+    /// Adds the events and interrupts of the machine that this one was restored from. An event that
+    /// both used is trusted no further than either says.
+    pub fn follow(&mut self, earlier: &Self) {
+        for old in &earlier.events {
+            match self.events.iter_mut().find(|used| used.name == old.name) {
+                Some(used) => used.provenance = used.provenance.max(old.provenance),
+                None => self.events.push(old.clone()),
+            }
+        }
+        // Each machine may add more unknown codes, so the unavailable are the ones to go.
+        if self.events.len() > MAX_EVENTS {
+            self.events.sort_by_key(|used| used.provenance);
+            self.events.truncate(MAX_EVENTS);
+        }
+        let Interrupts { raised, delivered } = &mut self.interrupts;
+        *raised = raised.saturating_add(earlier.interrupts.raised);
+        *delivered = delivered.saturating_add(earlier.interrupts.delivered);
+    }
 }
 
 /// An event that the guest used.

@@ -15,7 +15,7 @@ pub fn seeded() -> Config {
 
 /// A processor that takes two cycles an instruction, branches at every fourth, and can count
 /// nothing else.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Work {
     instructions: [u64; Modes::COUNT],
     /// Whether overflows must wait.

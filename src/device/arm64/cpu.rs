@@ -86,6 +86,15 @@ impl Move {
             xt: Some((instruction & 31) as u8).filter(|xt| *xt != 31),
         })
     }
+
+    /// The instruction that [`Move::decode`] takes for this.
+    pub fn encode(self) -> u32 {
+        let opcode: u32 = match self.direction {
+            Direction::Read => 0xd52,
+            Direction::Write => 0xd50,
+        };
+        opcode << 20 | u32::from(self.register.0) << 5 | u32::from(self.xt.unwrap_or(31))
+    }
 }
 
 /// An exception level. The devices belong to a processor without EL3.

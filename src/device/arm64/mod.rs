@@ -3,6 +3,8 @@
 pub(crate) mod apple;
 mod cpu;
 pub(crate) mod pmuv3;
+#[cfg(feature = "snapshot")]
+mod saved;
 #[cfg(test)]
 mod tests;
 
@@ -107,6 +109,12 @@ trait Model: Send {
     fn demand(&self, index: usize) -> Option<Demand>;
 
     fn interrupt_level(&self) -> bool;
+
+    /// The counter that divides cycles, if there is one. No register shows it.
+    #[cfg(feature = "snapshot")]
+    fn divider(&mut self) -> Option<&mut super::Counter> {
+        None
+    }
 }
 
 /// The positions of the bits that are set.

@@ -515,4 +515,9 @@ impl Model for Pmuv3 {
     fn interrupt_level(&self) -> bool {
         self.pmcr.e() && self.pmovs & self.pminten != 0
     }
+
+    #[cfg(feature = "snapshot")]
+    fn divider(&mut self) -> Option<&mut Counter> {
+        Some(&mut self.divider)
+    }
 }

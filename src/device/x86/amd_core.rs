@@ -218,8 +218,8 @@ impl Core for AmdCore {
         self.selects.iter().any(PerfEvtSel::en)
     }
 
-    fn take_pmi(&mut self) -> bool {
-        self.bank.take_interrupt()
+    fn pmi(&mut self) -> &mut bool {
+        &mut self.bank.interrupt
     }
 
     fn poll(&mut self, source: &mut dyn Source) {

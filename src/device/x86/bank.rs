@@ -14,7 +14,8 @@ pub trait Core: Send {
     /// Whether the guest has enabled some counter, even one that cannot count.
     fn any_enabled(&self) -> bool;
 
-    fn take_pmi(&mut self) -> bool;
+    /// Whether an overflow has raised a PMI that the back end has yet to take.
+    fn pmi(&mut self) -> &mut bool;
 
     fn poll(&mut self, source: &mut dyn Source);
 
@@ -47,7 +48,8 @@ pub struct Bank {
     enabled: u64,
     /// The counters that have overflowed.
     pub status: u64,
-    interrupt: bool,
+    /// Whether a counter that interrupts has overflowed since this was cleared.
+    pub interrupt: bool,
 }
 
 impl Bank {
@@ -73,11 +75,6 @@ impl Bank {
 
     pub fn enabled(&self) -> u64 {
         self.enabled
-    }
-
-    /// Whether a counter that interrupts has overflowed since the last call.
-    pub fn take_interrupt(&mut self) -> bool {
-        std::mem::take(&mut self.interrupt)
     }
 
     pub fn poll(&mut self, source: &mut dyn Source) {

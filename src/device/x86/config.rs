@@ -34,6 +34,16 @@ pub struct Config {
 impl Config {
     /// Checks what the types of the fields cannot.
     pub(crate) fn check(&self) -> Result<(), Flaw> {
+        self.check_devices()?;
+        if self.cpu.is_none() && (self.smt || self.amd_uncore.is_some() || self.rdt.is_some()) {
+            let message = "is missing, but SMT and the shared devices depend on its topology";
+            return Err(("x86.cpu", message));
+        }
+        Ok(())
+    }
+
+    /// The checks that also hold where the topology is the back end's, and so `cpu` may be missing.
+    pub(super) fn check_devices(&self) -> Result<(), Flaw> {
         if self.cpu.is_some_and(|cpu| cpu.stepping > 15) {
             return Err(("x86.cpu.stepping", "must be from 0 to 15"));
         }
@@ -42,10 +52,6 @@ impl Config {
         }
         if self.amd_uncore.is_some() && self.amd_core.is_none() {
             return Err(("x86.amd_uncore", "needs `x86.amd_core`"));
-        }
-        if self.cpu.is_none() && (self.smt || self.amd_uncore.is_some() || self.rdt.is_some()) {
-            let message = "is missing, but SMT and the shared devices depend on its topology";
-            return Err(("x86.cpu", message));
         }
         self.amd_core.iter().try_for_each(AmdCoreConfig::check)?;
         (self.amd_uncore.iter()).try_for_each(AmdUncoreConfig::check)?;

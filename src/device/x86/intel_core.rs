@@ -342,7 +342,7 @@ impl IntelCore {
     fn settle(&mut self, source: &mut dyn Source) {
         // Stopping a counter may bring an overflow to light, so it can take a second round.
         loop {
-            if self.bank.take_interrupt() {
+            if std::mem::take(&mut self.bank.interrupt) {
                 self.pmi = true;
                 for (asked, frozen) in [
                     (FREEZE_LBRS_ON_PMI, LBR_FRZ),
@@ -372,8 +372,8 @@ impl Core for IntelCore {
         self.all_selects().any(|(_, select)| select.en())
     }
 
-    fn take_pmi(&mut self) -> bool {
-        std::mem::take(&mut self.pmi)
+    fn pmi(&mut self) -> &mut bool {
+        &mut self.pmi
     }
 
     fn poll(&mut self, source: &mut dyn Source) {

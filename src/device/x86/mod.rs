@@ -8,6 +8,8 @@ mod cpu;
 pub(crate) mod intel_core;
 mod package;
 pub(crate) mod rdt;
+#[cfg(feature = "snapshot")]
+mod saved;
 #[cfg(test)]
 mod tests;
 mod topology;
@@ -161,9 +163,8 @@ impl Pmu {
     /// Whether an overflow since the last call raised the PMI. The back end sends it as the
     /// [`Lvt`] says, and tells [`Tally::interrupt_delivered`].
     pub fn take_pmi(&mut self) -> bool {
-        let raised = self
-            .seams
-            .interrupt(self.core.as_mut().is_some_and(|core| core.take_pmi()));
+        let wanted = (self.core.as_mut()).is_some_and(|core| std::mem::take(core.pmi()));
+        let raised = self.seams.interrupt(wanted);
         if raised {
             self.tally.interrupt_raised();
         }

@@ -41,9 +41,9 @@ impl Wiring {
 /// The L3, data-fabric and memory-controller counters and the resource monitoring of one package.
 /// Each vCPU reaches them through [`Pmu::in_package`](super::Pmu::in_package).
 pub struct Package {
-    wiring: Wiring,
-    uncore: Option<AmdUncore>,
-    rdt: Option<Rdt>,
+    pub(super) wiring: Wiring,
+    pub(super) uncore: Option<AmdUncore>,
+    pub(super) rdt: Option<Rdt>,
 }
 
 impl Package {

@@ -127,6 +127,15 @@ pub(super) struct ThreadRegisters {
     qm_evtsel: QmEvtSel,
 }
 
+/// An RMID's bandwidth counter, in lines.
+#[derive(Clone, Copy, Default)]
+struct Bandwidth {
+    /// What it is ahead of the source's total, having been restored.
+    carried: u64,
+    /// Its last known value, once the guest has read it.
+    last: Option<u64>,
+}
+
 /// The part that a package's vCPUs share.
 pub(super) struct Rdt {
     // Configuration.
@@ -138,6 +147,7 @@ pub(super) struct Rdt {
 
     // Guest-visible state.
     masks: Mutex<Box<[u16]>>,
+    bandwidth: Mutex<Box<[Bandwidth]>>,
 }
 
 impl Rdt {
@@ -148,6 +158,7 @@ impl Rdt {
             all_ways,
             in_use: AtomicBool::new(false),
             masks: Mutex::new(vec![all_ways; config.classes.into()].into()),
+            bandwidth: Mutex::new(vec![Bandwidth::default(); config.rmids.into()].into()),
         }
     }
 
@@ -216,6 +227,19 @@ impl Rdt {
         self.masks.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn bandwidth(&self) -> MutexGuard<'_, Box<[Bandwidth]>> {
+        self.bandwidth
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The lines read from memory under `rmid`, which exists.
+    fn traffic(&self, rmid: u16, wiring: &Wiring) -> Option<u64> {
+        let counter = &mut self.bandwidth()[usize::from(rmid)];
+        counter.last = Some(wiring.source.traffic(rmid)?.wrapping_add(counter.carried));
+        counter.last
+    }
+
     /// The class whose mask is in `msr`.
     fn class_of(&self, msr: u32) -> Outcome<u8> {
         if !L3_MASK.contains(&msr) {
@@ -239,7 +263,7 @@ impl Rdt {
             OCCUPANCY => (SharedEvent::L3Occupancy, source.occupancy(rmid), 62),
             TOTAL_BANDWIDTH | LOCAL_BANDWIDTH => (
                 SharedEvent::MemoryBandwidth,
-                source.traffic(rmid),
+                self.traffic(rmid, wiring),
                 self.config.counter_bits,
             ),
             _ => return ERROR,
@@ -249,5 +273,32 @@ impl Rdt {
         lines.map_or(UNAVAILABLE, |lines| {
             (lines / self.config.lines_per_unit()) & ((1 << width) - 1)
         })
+    }
+}
+
+#[cfg(feature = "snapshot")]
+impl Rdt {
+    /// Each RMID whose bandwidth the guest has read, with its lines. Nobody could tell the others'
+    /// from zero.
+    pub fn bandwidth_read(&self, wiring: &Wiring) -> Vec<(u16, u64)> {
+        let lines = |rmid| {
+            let last = self.bandwidth()[usize::from(rmid)].last?;
+            Some((rmid, self.traffic(rmid, wiring).unwrap_or(last)))
+        };
+        (0..self.config.rmids).filter_map(lines).collect()
+    }
+
+    /// Has the bandwidth of `rmid`, if there is that RMID, count on from `lines`.
+    pub fn carry(&self, rmid: u16, lines: u64, wiring: &Wiring) -> Option<()> {
+        let mut counters = self.bandwidth();
+        let counter = counters.get_mut(usize::from(rmid))?;
+        counter.carried = lines.wrapping_sub(wiring.source.traffic(rmid).unwrap_or(0));
+        counter.last = Some(lines);
+        Some(())
+    }
+
+    /// Sets [`Rdt::in_use`].
+    pub fn set_in_use(&self, in_use: bool) {
+        self.in_use.store(in_use, Relaxed);
     }
 }

@@ -1,5 +1,7 @@
 mod apple;
 mod pmuv3;
+#[cfg(feature = "snapshot")]
+mod saved;
 
 use proptest::prelude::*;
 
@@ -85,6 +87,7 @@ fn only_mrs_and_msr_decode() {
         xt: None,
     };
     assert_eq!(Move::decode(0xd51b_9c1f), Some(msr));
+    assert_eq!(msr.encode(), 0xd51b_9c1f);
     assert_eq!(msr.register.to_string(), "S3_3_C9_C12_0");
     // NOP, MSR DAIFSet and DC ZVA are their neighbours.
     assert_eq!(

@@ -2,6 +2,8 @@ mod amd_core;
 mod amd_uncore;
 mod intel_core;
 mod rdt;
+#[cfg(feature = "snapshot")]
+mod saved;
 mod topology;
 
 use proptest::prelude::*;
