@@ -134,6 +134,12 @@ check_split() {
 	split_name=$1 split_points=$2
 	shift 2
 	record "$split_name" "$@"
+	check_recorded_split "$split_name" "$split_points"
+}
+
+# check_recorded_split NAME POINTS: the same of perf.data.
+check_recorded_split() {
+	split_name=$1 split_points=$2
 	tabulate
 	big=$(samples_in 'workload +\\[\\.\\] three_quarters') small=$(samples_in 'workload +\\[\\.\\] one_quarter')
 	verdict "$split_name-samples" "$((big + small))" test $((big + small)) -ge 200

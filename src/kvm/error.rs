@@ -40,6 +40,9 @@ pub enum Error {
     /// The profile `host` met a processor whose PMU has no model.
     #[error("there is no PMU model for processors by {0:?}")]
     UnknownVendor(String),
+    /// The VMM has not set the vCPU's CPUID, which the PMU follows.
+    #[error("the vCPU has no CPUID yet; call KVM_SET_CPUID2 first")]
+    NoCpuid,
     /// The VMM named no way to trap the guest's counter reads.
     #[error("the setting {0} must name a trap strategy")]
     NoStrategy(&'static str),
@@ -66,6 +69,15 @@ pub enum Error {
     /// A vCPU had to be stopped, but its thread never called `after_run`.
     #[error("a vCPU did not stop when kicked; is the kick signal blocked in its thread?")]
     VcpuDidNotStop,
+    /// A vCPU with this APIC ID, or on arm64 this index, has its PMU already.
+    #[error("a vCPU with the ID {0} is attached already; does each have its own?")]
+    AlreadyAttached(u32),
+    /// The machine cannot be saved, because this vCPU has not been paused since it last ran.
+    #[error("the vCPU with the ID {0} is not paused")]
+    NotPaused(u32),
+    /// A snapshot was refused, and nothing was changed.
+    #[error(transparent)]
+    Snapshot(#[from] crate::snapshot::Error),
 }
 
 /// Names the call that an error came from.

@@ -16,6 +16,7 @@ mod pace;
 #[cfg(any(target_arch = "aarch64", test))]
 #[path = "arm64/patch/mod.rs"]
 mod patch;
+mod roster;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -28,4 +29,4 @@ pub use meter::Metrics;
 #[cfg(target_arch = "aarch64")]
 pub use patch::Refusal;
 #[cfg(target_arch = "x86_64")]
-pub use x86::{Claim, CpuidEntry, VcpuPmu, VmPmu};
+pub use x86::{Claim, VcpuPmu, VmPmu};

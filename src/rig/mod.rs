@@ -2,7 +2,10 @@
 //!
 //! It stands apart from the command line, so that a build for another architecture is small.
 
+mod migrate;
 pub(crate) mod plan;
+#[cfg(target_arch = "x86_64")]
+mod template;
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -15,7 +18,7 @@ use rustix::mount::{MountFlags, mount};
 use rustix::system::finit_module;
 
 use crate::check::Monitor;
-use plan::{Account, Plan};
+use plan::{Account, Plan, Running};
 
 /// The folder of modules, which are named 0, 1 and so on, in the order of loading.
 pub const MODULES: &str = "/modules";
@@ -35,6 +38,9 @@ pub(crate) type Reply = Result<Account, String>;
 
 /// Runs the inner machine, replies, and waits to be stopped.
 pub fn main() -> Result<u8> {
+    if let Some(status) = migrate::run_if_leg() {
+        return status;
+    }
     ensure!(
         std::process::id() == 1,
         "only --accel nested-kvm may run this command"
@@ -54,21 +60,29 @@ pub fn main() -> Result<u8> {
     }
 }
 
-fn run(mut control: File) -> Result<Account> {
+fn run(control: File) -> Result<Account> {
     let plan: Plan = serde_json::from_slice(&fs::read(PLAN)?)?;
     let ports = (1..CONTROL_PORT).map(|number| port(number).map(OwnedFd::from));
+    let ports: Vec<OwnedFd> = ports.collect::<Result<_>>()?;
+    if let Some(moves) = plan.argument("vpmu.migrate") {
+        return migrate::supervise(moves, &ports, &control);
+    }
     let running = plan.start(
         KERNEL.as_ref(),
         INITRAMFS.as_ref(),
-        ports.collect::<Result<_>>()?,
+        ports,
         Monitor::default(),
     )?;
+    stop_on_input(control, &running);
+    Account::of(running)
+}
+
+fn stop_on_input(mut control: impl Read + Send + 'static, running: &Running) {
     let stopper = running.vmm.stopper();
     thread::spawn(move || {
         let _ = control.read(&mut [0]);
         stopper.stop();
     });
-    Account::of(running)
 }
 
 /// Opens a virtio port. They appear a moment after their driver has started, and can be opened a

@@ -23,6 +23,12 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// The value of a kernel argument that is meant for the rig. The guest ignores it.
+    pub fn argument(&self, key: &str) -> Option<&str> {
+        let mut words = self.command_line.split_whitespace();
+        words.find_map(|word| word.strip_prefix(key)?.strip_prefix('='))
+    }
+
     /// Boots the machine.
     pub fn start(
         self,
@@ -34,6 +40,9 @@ impl Plan {
         let monitor = Arc::new(monitor);
         let open = |path: &Path| File::open(path).with_context(|| format!("cannot open {path:?}"));
         let vmm = Vmm::start(Config {
+            #[cfg(target_arch = "x86_64")]
+            cpuid_template: (self.argument("vpmu.cpuid").map(super::template::named))
+                .transpose()?,
             boot: Boot {
                 kernel: open(kernel)?,
                 initrd: Some(open(initramfs)?),

@@ -38,6 +38,18 @@ pub enum Error {
     /// More serial ports than this were asked for.
     #[error("there are only {0} serial ports")]
     TooManyPorts(usize),
+    /// The snapshot's machine had this many serial ports, and was given another number.
+    #[error("the saved machine needs {0} serial ports")]
+    OtherPorts(usize),
+    /// A snapshot was refused.
+    #[error(transparent)]
+    Snapshot(#[from] crate::snapshot::Error),
+    /// This host's KVM will not take the saved value of a register.
+    #[error("this host's KVM refuses the saved value of the register {0:#x}")]
+    Register(u64),
+    /// The machine stopped before it could be paused.
+    #[error("the machine has stopped")]
+    Stopped,
     /// The PMU failed.
     #[error(transparent)]
     Pmu(#[from] crate::kvm::Error),

@@ -1,4 +1,5 @@
-//! A small VMM that boots SMP Linux with serial ports and a PMU, and nothing else.
+//! A small VMM that boots, saves and restores SMP Linux with serial ports and a PMU, and nothing
+//! else.
 //!
 //! It is a plain user of [`crate::kvm`]'s public API, and so shows where each call goes.
 
@@ -11,7 +12,9 @@ mod arch;
 mod boot;
 mod error;
 mod jail;
+mod pause;
 mod run;
+mod saved;
 mod uart;
 
 use std::num::NonZeroU8;
@@ -19,17 +22,21 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
 use kvm_bindings::kvm_userspace_memory_region;
-use kvm_ioctls::{Kvm, VmFd};
+use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use libc::c_int;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 use vmm_sys_util::signal::SIGRTMIN;
 
 pub use boot::Boot;
 pub use error::Error;
+pub use pause::Paused;
 pub use run::{End, Stopper, Vmm};
+pub use saved::Restore;
 
 use crate::check::Monitor;
-use crate::profile::Profile;
+use crate::kvm::VmPmu;
+use crate::profile::{KvmSettings, Profile, RdpmcStrategy, SysregStrategy};
 use error::Context;
 use uart::Uart;
 
@@ -49,27 +56,55 @@ pub struct Config {
     pub serial: Vec<OwnedFd>,
     /// Its PMU. If the profile names no trap strategy, this VMM patches the guest.
     pub profile: Profile,
+    /// What changes each vCPU's CPUID, as a CPU template does, before the PMU sees it.
+    #[cfg(target_arch = "x86_64")]
+    pub cpuid_template: Option<fn(&mut Vec<kvm_bindings::kvm_cpuid_entry2>)>,
     /// What checks and traces the guest's driver.
     pub monitor: Option<Arc<Monitor>>,
+}
+
+/// What an architecture makes of a machine, ready to run.
+struct Built {
+    platform: arch::Platform,
+    vcpus: Vec<VcpuFd>,
+    pmu: VmPmu,
 }
 
 impl Vmm {
     /// Builds a machine and starts it. This takes over the first two real-time signals.
     pub fn start(mut config: Config) -> Result<Self, Error> {
-        if config.serial.len() > arch::UART_IRQS.len() {
-            return Err(Error::TooManyPorts(arch::UART_IRQS.len()));
-        }
-        let kvm = Kvm::new().map_err(|error| Error::NoKvm(error.into()))?;
-        let vm = kvm.create_vm().context("KVM_CREATE_VM")?;
-        let memory = add_memory(&vm, config.memory)?;
-        let (vcpus, pmu) = arch::build(&kvm, &vm, &memory, &mut config, SIGRTMIN() + 1)?;
-        if let Some(monitor) = config.monitor {
-            pmu.observe(monitor);
-        }
+        let (kvm, vm, memory) = create_vm(config.memory, config.serial.len())?;
+        patch_by_default(&mut config.profile.kvm);
+        let built = arch::build(&kvm, &vm, &memory, &mut config, kick_signal())?;
         let uarts = add_uarts(&vm, config.serial)?;
-        let board = run::Board::new(vm, memory, uarts, pmu)?;
-        Self::run(board, vcpus, SIGRTMIN())
+        Self::run(vm, memory, uarts, built, config.monitor)
     }
+}
+
+/// The signal by which the VMM gets a vCPU out of the guest.
+fn stop_signal() -> c_int {
+    SIGRTMIN()
+}
+
+/// The one by which the PMU does.
+fn kick_signal() -> c_int {
+    SIGRTMIN() + 1
+}
+
+fn patch_by_default(settings: &mut KvmSettings) {
+    settings.rdpmc.get_or_insert(RdpmcStrategy::Patch);
+    settings.sysreg.get_or_insert(SysregStrategy::Patch);
+}
+
+/// A machine that has only its RAM so far, and room for that many serial `ports`.
+fn create_vm(size: u64, ports: usize) -> Result<(Kvm, VmFd, Memory), Error> {
+    if ports > arch::UART_IRQS.len() {
+        return Err(Error::TooManyPorts(arch::UART_IRQS.len()));
+    }
+    let kvm = Kvm::new().map_err(|error| Error::NoKvm(error.into()))?;
+    let vm = kvm.create_vm().context("KVM_CREATE_VM")?;
+    let memory = add_memory(&vm, size)?;
+    Ok((kvm, vm, memory))
 }
 
 fn add_memory(vm: &VmFd, size: u64) -> Result<Memory, Error> {

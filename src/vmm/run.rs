@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -12,11 +12,13 @@ use libc::{c_int, c_void, siginfo_t};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 use vmm_sys_util::signal::{Killable, register_signal_handler};
 
-use super::{Context, Error, Memory, Uart, arch};
+use super::pause::Brake;
+use super::{Built, Context, Error, Memory, Uart, arch, stop_signal};
+use crate::check::Monitor;
 use crate::kvm::{Metrics, VmPmu};
 
 /// How long a thread waits before it looks again whether it should go on.
-const RETRY: Duration = Duration::from_millis(2);
+pub(super) const RETRY: Duration = Duration::from_millis(2);
 
 /// How a machine stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,32 +70,36 @@ impl Drop for Wake {
 
 /// All that the vCPUs share.
 pub(super) struct Board {
-    uarts: Vec<Arc<Mutex<Uart>>>,
-    pmu: VmPmu,
+    pub cpus: usize,
+    pub uarts: Vec<Arc<Mutex<Uart>>>,
+    pub pmu: VmPmu,
+    pub platform: arch::Platform,
+    pub brake: Brake,
     switch: Arc<Switch>,
-    _vm: VmFd,
-    _memory: Memory,
+    /// The vCPUs' threads, until they are joined.
+    threads: Mutex<Vec<VcpuThread>>,
+    pub vm: VmFd,
+    pub memory: Memory,
 }
 
 impl Board {
-    pub fn new(
-        vm: VmFd,
-        memory: Memory,
-        uarts: Vec<Arc<Mutex<Uart>>>,
-        pmu: VmPmu,
-    ) -> Result<Self, Error> {
-        let switch = Arc::new(Switch {
-            off: AtomicBool::new(false),
-            abandoned: AtomicBool::new(false),
-            wake: EventFd::new(EFD_CLOEXEC).context("eventfd")?,
-        });
-        Ok(Self {
-            uarts,
-            pmu,
-            switch,
-            _vm: vm,
-            _memory: memory,
-        })
+    pub fn is_off(&self) -> bool {
+        self.switch.off.load(SeqCst)
+    }
+
+    pub fn turn_off(&self) {
+        self.switch.turn_off();
+    }
+
+    /// Ends `KVM_RUN` for each vCPU that is in it. Returns whether any thread still runs.
+    pub fn interrupt_vcpus(&self) -> bool {
+        let threads = lock(&self.threads);
+        let mut running = false;
+        for thread in threads.iter().filter(|thread| !thread.is_finished()) {
+            let _ = thread.kill(stop_signal());
+            running = true;
+        }
+        running
     }
 
     /// The guest reads a register of the serial port `index`, if there is that port.
@@ -106,7 +112,7 @@ impl Board {
         let Some(uart) = self.uarts.get(index) else {
             return;
         };
-        while !lock(uart).write(register, value) && !self.switch.off.load(SeqCst) {
+        while !lock(uart).write(register, value) && !self.is_off() {
             thread::sleep(RETRY);
         }
     }
@@ -115,7 +121,12 @@ impl Board {
         let _turns_off = Wake(Arc::clone(&self.switch));
         let mut pmu = arch::attach(&self.pmu, &vcpu, index)?;
         super::jail::vcpu(&self.pmu)?;
-        while !self.switch.off.load(SeqCst) {
+        while !self.is_off() {
+            let parking = self.brake.applied();
+            if parking {
+                // KVM then completes the instruction of the last exit, and runs no other.
+                vcpu.set_kvm_immediate_exit(1);
+            }
             pmu.before_run()?;
             let exit = vcpu.run();
             if pmu.after_run(exit.is_ok())? {
@@ -126,6 +137,14 @@ impl Board {
                     if let Some(end) = arch::handle_exit(self, exit)? {
                         return Ok((end, pmu.metrics()));
                     }
+                }
+                Err(error) if parking && error.kind() == ErrorKind::Interrupted => {
+                    vcpu.set_kvm_immediate_exit(0);
+                    self.brake.park(index, || {
+                        pmu.pause()?;
+                        self.platform.save_vcpu(&vcpu)
+                    });
+                    arch::resume(&vcpu);
                 }
                 // A signal, or the start-up message of a vCPU that was waiting for it.
                 Err(e) if matches!(e.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => {}
@@ -141,36 +160,31 @@ impl Board {
         for uart in &self.uarts {
             events.add_subscriber(Box::new(Arc::clone(uart)));
         }
-        while !self.switch.off.load(SeqCst) {
+        while !self.is_off() {
             events.run()?;
         }
         Ok(())
     }
 
     /// Runs the machine to its end, and then hands over the last of its output.
-    fn run(self: Arc<Self>, vcpus: Vec<VcpuFd>, stop_signal: c_int) -> Finished {
-        let spawn = |(index, vcpu)| {
+    fn run(self: Arc<Self>, vcpus: Vec<VcpuFd>) -> Finished {
+        let started = (0..).zip(vcpus).try_for_each(|(index, vcpu)| {
             let board = Arc::clone(&self);
-            spawn(format!("vcpu{index}"), move || board.run_vcpu(index, vcpu))
-        };
-        let threads: Vec<_> = (0..).zip(vcpus).map(spawn).collect();
-        let events = match threads.iter().all(Result::is_ok) {
-            true => super::jail::events()
-                .and_then(|()| self.run_events().map_err(io::Error::other).context("epoll")),
-            false => Ok(()),
-        };
-        self.switch.turn_off();
+            let thread = spawn(format!("vcpu{index}"), move || board.run_vcpu(index, vcpu));
+            thread.map(|thread| lock(&self.threads).push(thread))
+        });
+        let run_events = |()| self.run_events().map_err(io::Error::other).context("epoll");
+        let events = started
+            .and_then(|()| super::jail::events())
+            .and_then(run_events);
+        self.turn_off();
 
-        let stop = |thread: Result<JoinHandle<_>, Error>| {
-            let thread = thread?;
-            // A signal that comes just before KVM_RUN is lost, so it is repeated.
-            while !thread.is_finished() {
-                let _ = thread.kill(stop_signal);
-                thread::sleep(RETRY);
-            }
-            join(thread)
-        };
-        let ends: Vec<_> = threads.into_iter().map(stop).collect();
+        // A signal that comes just before KVM_RUN is lost, so it is repeated.
+        while self.interrupt_vcpus() {
+            thread::sleep(RETRY);
+        }
+        let threads = std::mem::take(&mut *lock(&self.threads));
+        let ends: Vec<_> = threads.into_iter().map(join).collect();
         let flushed = || self.uarts.iter().filter(|uart| !lock(uart).flush()).count() == 0;
         while !flushed() && !self.switch.abandoned.load(SeqCst) {
             thread::sleep(RETRY);
@@ -183,34 +197,64 @@ impl Board {
     }
 }
 
+type VcpuThread = JoinHandle<Result<(End, Metrics), Error>>;
 type Finished = Result<(End, Vec<Metrics>), Error>;
 
 /// A machine that has been started. Dropping it stops it.
 pub struct Vmm {
     pmu: VmPmu,
+    /// It is gone once the machine has stopped, which closes the serial ports.
+    pub(super) board: Weak<Board>,
     switch: Wake,
     thread: JoinHandle<Finished>,
 }
 
 impl Vmm {
-    pub(super) fn run(board: Board, vcpus: Vec<VcpuFd>, stop_signal: c_int) -> Result<Self, Error> {
+    pub(super) fn run(
+        vm: VmFd,
+        memory: Memory,
+        uarts: Vec<Arc<Mutex<Uart>>>,
+        built: Built,
+        monitor: Option<Arc<Monitor>>,
+    ) -> Result<Self, Error> {
         extern "C" fn interrupt(_: c_int, _: *mut siginfo_t, _: *mut c_void) {}
 
-        register_signal_handler(stop_signal, interrupt).context("sigaction")?;
-        let (pmu, switch) = (board.pmu.clone(), Wake(Arc::clone(&board.switch)));
-        let thread = spawn("vmm".into(), move || {
-            Arc::new(board).run(vcpus, stop_signal)
-        })?;
+        register_signal_handler(stop_signal(), interrupt).context("sigaction")?;
+        if let Some(monitor) = monitor {
+            built.pmu.observe(monitor);
+        }
+        let switch = Arc::new(Switch {
+            off: AtomicBool::new(false),
+            abandoned: AtomicBool::new(false),
+            wake: EventFd::new(EFD_CLOEXEC).context("eventfd")?,
+        });
+        let board = Arc::new(Board {
+            cpus: built.vcpus.len(),
+            uarts,
+            pmu: built.pmu.clone(),
+            platform: built.platform,
+            brake: Brake::default(),
+            switch: Arc::clone(&switch),
+            threads: Mutex::default(),
+            vm,
+            memory,
+        });
         Ok(Self {
-            pmu,
-            switch,
-            thread,
+            pmu: built.pmu,
+            board: Arc::downgrade(&board),
+            switch: Wake(switch),
+            thread: spawn("vmm".into(), move || board.run(built.vcpus))?,
         })
     }
 
     /// The machine's PMU, for its report.
     pub fn pmu(&self) -> &VmPmu {
         &self.pmu
+    }
+
+    /// Whether the machine has yet to stop.
+    pub fn is_running(&self) -> bool {
+        !self.switch.0.off.load(SeqCst)
     }
 
     /// A handle by which any thread can stop the machine.
@@ -249,6 +293,6 @@ fn join<T>(thread: JoinHandle<T>) -> T {
     result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-fn lock(uart: &Mutex<Uart>) -> MutexGuard<'_, Uart> {
-    uart.lock().unwrap_or_else(PoisonError::into_inner)
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

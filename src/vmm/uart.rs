@@ -7,10 +7,14 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use event_manager::{EventOps, EventSet, Events, MutEventSubscriber};
-use vm_superio::serial::NoEvents;
+use prost::Message;
+use vm_superio::serial::{NoEvents, SerialState};
 use vm_superio::{Serial, Trigger};
 use vmm_sys_util::eventfd::EventFd;
 use vmm_sys_util::timerfd::TimerFd;
+
+use super::saved::structure;
+use super::{Context, Error};
 
 const IER: u8 = 1;
 const IIR: u8 = 2;
@@ -43,6 +47,19 @@ impl Trigger for Interrupt {
     }
 }
 
+/// A port in a snapshot. What the guest has sent is no part of it, and goes to the old peer.
+#[derive(Message)]
+pub struct SavedUart {
+    /// The divisor's low and high bytes, IER, IIR, LCR, LSR, MCR, MSR and the scratch register.
+    #[prost(bytes, tag = "1")]
+    registers: Vec<u8>,
+    #[prost(bytes, tag = "2")]
+    fifo: Vec<u8>,
+    /// What has been taken from the peer, and is not in the FIFO yet.
+    #[prost(bytes, tag = "3")]
+    input: Vec<u8>,
+}
+
 /// One serial port. vCPU threads access its registers, and the event loop its descriptor.
 pub struct Uart {
     serial: Serial<Interrupt, NoEvents, VecDeque<u8>>,
@@ -52,6 +69,8 @@ pub struct Uart {
     ier: u8,
     timer: TimerFd,
     timer_armed: bool,
+    /// Whether the machine is being paused, or is.
+    held: bool,
 }
 
 impl Uart {
@@ -65,7 +84,45 @@ impl Uart {
             ier: 0,
             timer: TimerFd::new()?,
             timer_armed: false,
+            held: false,
         })
+    }
+
+    /// While it is `held`, the port takes no input from its peer, which a snapshot would miss. Nor
+    /// does it keep a vCPU waiting, which must finish its instruction.
+    pub fn hold(&mut self, held: bool) {
+        self.held = held;
+        self.transfer_soon();
+    }
+
+    /// The state of a port that is held.
+    pub fn save(&self) -> SavedUart {
+        let mut state = self.serial.state();
+        SavedUart {
+            registers: registers(&mut state).map(|register| *register).into(),
+            fifo: state.in_buffer,
+            input: self.input.iter().copied().collect(),
+        }
+    }
+
+    /// Has a new port take on a saved state, and raise any interrupt that was on its way.
+    pub fn restore(&mut self, saved: &SavedUart) -> Result<(), Error> {
+        let mut state = SerialState {
+            in_buffer: saved.fifo.clone(),
+            ..SerialState::default()
+        };
+        let values: [u8; 9] = structure(&saved.registers)?;
+        for (register, value) in registers(&mut state).into_iter().zip(values) {
+            *register = value;
+        }
+        let interrupt = Interrupt(self.serial.interrupt_evt().0.try_clone().context("dup")?);
+        let serial = Serial::from_state(&state, interrupt, NoEvents, VecDeque::new());
+        let serial = serial.map_err(io::Error::other);
+        self.serial = serial.context("restoring a serial port")?;
+        (self.input, self.ier) = (saved.input.clone().into(), state.interrupt_enable);
+        // The transmitter may have read as busy.
+        self.raise_again();
+        Ok(())
     }
 
     /// The guest reads a register.
@@ -85,7 +142,7 @@ impl Uart {
 
     /// The guest writes a register. Returns false, with nothing done, if it must wait for the peer.
     pub fn write(&mut self, register: u8, value: u8) -> bool {
-        if self.serial.writer().len() >= OUTPUT_FULL {
+        if self.serial.writer().len() >= OUTPUT_FULL && !self.held {
             return false;
         }
         if register == IER && !self.divisor_latch_open() {
@@ -161,13 +218,27 @@ impl Uart {
     }
 
     fn fetch(&mut self) {
-        if self.input.is_empty() {
+        if self.input.is_empty() && !self.held {
             let mut chunk = [0; INPUT_CHUNK];
             let length = self.peer.read(&mut chunk).unwrap_or(0);
             self.input.extend(&chunk[..length]);
             self.receive();
         }
     }
+}
+
+fn registers(state: &mut SerialState) -> [&mut u8; 9] {
+    [
+        &mut state.baud_divisor_low,
+        &mut state.baud_divisor_high,
+        &mut state.interrupt_enable,
+        &mut state.interrupt_identification,
+        &mut state.line_control,
+        &mut state.line_status,
+        &mut state.modem_control,
+        &mut state.modem_status,
+        &mut state.scratch,
+    ]
 }
 
 impl MutEventSubscriber for Uart {
@@ -215,6 +286,31 @@ mod tests {
             received.push(uart.read(DATA));
         }
         assert_eq!(received, sent);
+    }
+
+    #[test]
+    fn input_that_was_taken_goes_with_the_snapshot_and_later_input_stays_with_the_peer() {
+        let (mut old, mut peer) = uart();
+        let sent: Vec<u8> = (0..200).collect();
+        peer.write_all(&sent).unwrap();
+        old.write(IER, IER_RECEIVE);
+        old.write(MCR, MCR_REQUEST_TO_SEND);
+        old.fetch();
+        let mut received = vec![old.read(DATA)];
+        old.hold(true);
+
+        let (mut new, _peer) = uart();
+        new.restore(&old.save()).unwrap();
+        assert!(new.serial.interrupt_evt().0.read().unwrap() > 0);
+        while new.read(IIR) == IIR_RECEIVED {
+            received.push(new.read(DATA));
+        }
+        assert_eq!(received, sent);
+
+        peer.write_all(b"later").unwrap();
+        old.input.clear();
+        old.fetch();
+        assert!(old.input.is_empty());
     }
 
     #[test]

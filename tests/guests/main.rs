@@ -5,6 +5,7 @@ mod arm64;
 mod arm64_kvm;
 mod cache;
 mod cachegrind;
+mod embedding;
 mod faults;
 mod harness;
 mod intel;
@@ -23,6 +24,7 @@ fn main() {
         arm64::trials(),
         arm64_kvm::trials(),
         cache::trials(),
+        embedding::trials(),
         faults::trials(),
         intel::trials(),
         kvm::trials(),

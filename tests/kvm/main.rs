@@ -8,6 +8,10 @@
 mod arch;
 #[path = "../guests/harness.rs"]
 mod harness;
+#[cfg(target_arch = "x86_64")]
+mod plain;
+#[cfg(target_arch = "x86_64")]
+mod snapshots;
 
 use std::env;
 
@@ -20,14 +24,14 @@ fn on_an_emulated_host() -> Result<(), Failed> {
 }
 
 fn main() {
-    let mut trials: Vec<_> = arch::trials().collect();
+    let mut trials: Vec<_> = arch::trials().chain(snapshots::trials()).collect();
     if let Err(error) = kvm_ioctls::Kvm::new() {
         let reason = format!("cannot open /dev/kvm: {error}");
         let ignore = |trial: Trial| trial.with_kind(&reason).with_ignored_flag(true);
         trials = trials.into_iter().map(ignore).collect();
     }
     if env::var_os("VPMU_EMULATED_HOST").is_some() {
-        trials.extend(arch::emulated_host_trials());
+        trials.extend(arch::emulated_host_trials().chain(snapshots::emulated_host_trials()));
     } else {
         trials.push(Trial::test("on_an_emulated_host", on_an_emulated_host));
     }

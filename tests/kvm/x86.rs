@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::num::NonZeroU8;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -34,14 +35,16 @@ unsafe extern "C" {
     safe static SIX_EVENTS: u8;
     safe static HOSTILE: u8;
     safe static WILD_IDT: u8;
+    pub safe static WATCHFUL: u8;
+    pub safe static WATCHFUL_OF_INSTRUCTIONS: u8;
 }
 
-const PATCH: &str = "kvm.rdpmc=patch";
-const BREAKPOINT: &str = "kvm.rdpmc=breakpoint";
+pub const PATCH: &str = "kvm.rdpmc=patch";
+pub const BREAKPOINT: &str = "kvm.rdpmc=breakpoint";
 const AUTO: &str = "kvm.source=auto";
-const PERF: &str = "kvm.source=perf";
+pub const PERF: &str = "kvm.source=perf";
 /// What the guests write to a counter that stands still.
-const STILL: u64 = 0x1234_5678_9abc;
+pub const STILL: u64 = 0x1234_5678_9abc;
 const USER_CS: u64 = 0x2b;
 
 /// Makes a trial of each function, for each `setting`.
@@ -55,6 +58,7 @@ macro_rules! trials {
         ),*])
     };
 }
+pub(crate) use trials as each;
 
 pub fn trials() -> impl Iterator<Item = Trial> {
     let both = trials!([PATCH, BREAKPOINT];
@@ -210,9 +214,9 @@ fn a_period_of_one_makes_progress_under_the_ceiling(setting: &str) {
 }
 
 #[derive(Debug)]
-struct Run {
-    results: Vec<u64>,
-    report: Report,
+pub struct Run {
+    pub results: Vec<u64>,
+    pub report: Report,
     notices: Vec<Notice>,
     metrics: Metrics,
 }
@@ -226,10 +230,27 @@ fn try_run(entry: &u8, setting: &str) -> Result<Run, vmm::Error> {
 }
 
 fn boot(entry: &u8, profile: &str, setting: &str) -> Result<Run, vmm::Error> {
+    let (vmm, port) = start(entry, profile, setting)?;
+    finish(vmm, port)
+}
+
+/// A profile with the source `runtime`, unless `setting` names another.
+pub fn load(profile: &str, setting: &str) -> Profile {
+    Profile::load(profile, &["kvm.source=runtime", setting].map(String::from)).unwrap()
+}
+
+/// The two ends of a serial port: the test's, and the machine's.
+pub fn port() -> (UnixStream, Vec<OwnedFd>) {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    ours.set_read_timeout(Some(Duration::from_secs(300)))
+        .unwrap();
+    (ours, vec![theirs.into()])
+}
+
+pub fn start(entry: &u8, profile: &str, setting: &str) -> Result<(Vmm, UnixStream), vmm::Error> {
     let mut kernel = tempfile::tempfile().unwrap();
     kernel.write_all(&elf(entry)).unwrap();
-    let (mut ours, theirs) = UnixStream::pair().unwrap();
-    let settings = ["kvm.source=runtime", setting].map(String::from);
+    let (ours, serial) = port();
     let vmm = Vmm::start(Config {
         boot: Boot {
             kernel,
@@ -238,15 +259,18 @@ fn boot(entry: &u8, profile: &str, setting: &str) -> Result<Run, vmm::Error> {
         },
         cpus: NonZeroU8::MIN,
         memory: 2 << 20,
-        serial: vec![theirs.into()],
-        profile: Profile::load(profile, &settings).unwrap(),
+        serial,
+        profile: load(profile, setting),
+        cpuid_template: None,
         monitor: None,
     })?;
+    Ok((vmm, ours))
+}
 
+/// Waits until the guest has turned its machine off.
+pub fn finish(vmm: Vmm, mut port: UnixStream) -> Result<Run, vmm::Error> {
     let mut output = Vec::new();
-    ours.set_read_timeout(Some(Duration::from_secs(300)))
-        .unwrap();
-    ours.read_to_end(&mut output).expect("the guest hangs");
+    port.read_to_end(&mut output).expect("the guest hangs");
     let (report, notices) = (vmm.pmu().report(), vmm.pmu().notices());
     let (end, metrics) = vmm.wait()?;
     assert_eq!(end, End::PowerOff, "after {output:x?}");

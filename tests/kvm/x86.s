@@ -6,6 +6,7 @@
 .set EVTSEL0, 0xc0010200
 .set CTR0, 0xc0010201
 .set CTR6, 0xc001020d
+.set L3_CTR0, 0xc0010231
 .set GLOBAL_STATUS, 0xc0000300
 .set LVTPC, 0x834
 .set CYCLES, 0x430076
@@ -245,6 +246,65 @@ guest HOSTILE
     send r14
     send r15
     jmp .Loff
+
+guest WATCHFUL_OF_INSTRUCTIONS
+    set (EVTSEL0 + 4), INSTRUCTIONS
+    jmp .Lwatchful
+
+# Samples with one counter and keeps reading another. Sends a word once it has begun, and after
+# three more PMIs for each byte that it gets. At a zero, sends how often the count went backwards or
+# leapt, a shared counter that it set at the start, and its #GPs.
+guest WATCHFUL
+.Lwatchful:
+    set L3_CTR0, 0x123456789abc
+    set (CTR0 + 2), 0x400000000000
+    set (EVTSEL0 + 2), CYCLES
+    set LVTPC, NMI
+    mov r12d, 3000000
+    call .Lstart_sampling
+    # IER and MCR: the port may receive.
+    mov dx, 0x3f9
+    mov al, 1
+    out dx, al
+    mov dx, 0x3fc
+    mov al, 2
+    out dx, al
+    xor ebx, ebx
+    movabs rbp, 0x400000000000
+.Lanswer:
+    lea r8, [r14 + 3]
+.Lawait_three:
+    call .Lwatch
+    cmp r14, r8
+    jb .Lawait_three
+    send r14
+.Lawait_byte:
+    call .Lwatch
+    mov dx, 0x3fd
+    in al, dx
+    test al, 1
+    jz .Lawait_byte
+    mov dx, 0x3f8
+    in al, dx
+    test al, al
+    jnz .Lanswer
+    send rbx
+    send_msr L3_CTR0
+    send r15
+    jmp .Loff
+.Lwatch:
+    mov ecx, 1
+    rdpmc
+    shl rdx, 32
+    or rax, rdx
+    xchg rax, rbp
+    sub rax, rbp
+    neg rax
+    shr rax, 36
+    setnz al
+    movzx eax, al
+    add rbx, rax
+    ret
 
 # Starts a counter with an IDT that points at no memory.
 guest WILD_IDT

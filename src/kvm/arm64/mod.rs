@@ -18,16 +18,20 @@ pub use vcpu::VcpuPmu;
 use super::error::{During, Error};
 use super::machine::{self, Machine};
 use super::patch::{FORWARDED, Patch};
+use super::roster::Roster;
 use super::{GuestRam, Notice};
 use crate::check::Monitor;
 use crate::device::arm64::{Config, Direction, Level, Move, PPI, Pmu, SystemRegister};
 use crate::device::{Outcome, Report};
-use crate::profile::{Arch, Kind, Profile};
+use crate::profile::{Arch, Kind, KvmSettings, Profile};
+use crate::snapshot::Snapshot;
 use crate::source::perf::HostPmu;
 use crate::source::runtime::RunTime;
 
 /// The rate of modelled cycles. KVM does not tell the processor's own, so a cycle is a nanosecond.
 const KHZ: u32 = 1_000_000;
+/// The setting that names the trap strategy.
+const STRATEGY: &str = "kvm.sysreg";
 
 /// A virtual machine that is to get a [`VmPmu`]. Its vCPUs must be initialised without
 /// `KVM_ARM_VCPU_PMU_V3`.
@@ -51,7 +55,7 @@ pub struct DeviceTreeNode {
     pub interrupts: [u32; 3],
 }
 
-/// A virtual machine's PMU. Clones share it.
+/// A virtual machine's PMU. Clones share it. `docs/embedding.md` is the guide.
 ///
 /// ```no_run
 /// use kvm_ioctls::Kvm;
@@ -87,6 +91,7 @@ pub struct VmPmu {
     machine: Arc<Machine>,
     config: Arc<Config>,
     patch: Arc<Patch>,
+    roster: Arc<Roster>,
 }
 
 impl VmPmu {
@@ -107,13 +112,14 @@ impl VmPmu {
             return Err(Error::WrongArch(arch));
         }
         if profile.kind != Kind::None && profile.kvm.sysreg.is_none() {
-            return Err(Error::NoStrategy("kvm.sysreg"));
+            return Err(Error::NoStrategy(STRATEGY));
         }
         let machine = Machine::new(vm, Box::new(memory), profile.kvm.clone(), kick_signal)?;
         let config = match profile.kind {
             Kind::Host => matching_pmu(machine.host.as_deref()),
             Kind::Described | Kind::None => profile.arm64.clone(),
         };
+        let roster = roster(&config, &profile.kvm)?;
         let mut patch = Patch::default();
         if config.compatible().is_some() {
             let memory = &*machine.memory;
@@ -121,11 +127,50 @@ impl VmPmu {
             forward_hypercalls(&machine.vm)?;
             patch.apply(memory).map_err(Error::Refused)?;
         }
-        Ok(Self {
+        Ok(Self::of(machine, config, patch, roster))
+    }
+
+    /// Gives a claimed machine the PMU that [`save`](Self::save) made `snapshot` of. No vCPU may
+    /// have run, and each takes on its saved state as it is attached. The kernel's patch is in the
+    /// memory that the VMM restores.
+    ///
+    /// The hardware is the snapshot's. The source and the limits are those of `settings`, which must
+    /// name the trap strategy that the guest is under. All of the snapshot is checked first, and
+    /// one that is refused changes nothing in the machine.
+    pub fn restore(
+        Claim(vm): Claim,
+        snapshot: &[u8],
+        settings: &KvmSettings,
+        memory: impl GuestRam + 'static,
+        kick_signal: c_int,
+    ) -> Result<Self, Error> {
+        let mut saved = Snapshot::from_bytes(snapshot)?;
+        let config = Config::restore(&saved)?;
+        let patch = Patch::restore(&saved.arm64.take().unwrap_or_default(), needs_trap(&config))?;
+        let roster = roster(&config, settings)?.restored(saved, STRATEGY)?;
+        let machine = Machine::new(vm, Box::new(memory), settings.clone(), kick_signal)?;
+        roster.check_supply(&machine)?;
+        if config.compatible().is_some() {
+            forward_hypercalls(&machine.vm)?;
+        }
+        Ok(Self::of(machine, config, patch, roster))
+    }
+
+    fn of(machine: Machine, config: Config, patch: Patch, roster: Roster) -> Self {
+        Self {
             machine: Arc::new(machine),
             config: Arc::new(config),
             patch: Arc::new(patch),
-        })
+            roster: Arc::new(roster),
+        }
+    }
+
+    /// The whole PMU's state, once each vCPU has been through [`VcpuPmu::pause`]. The machine may
+    /// then carry on.
+    pub fn save(&self) -> Result<Vec<u8>, Error> {
+        let mut snapshot = self.roster.save(&self.machine)?;
+        self.patch.save(snapshot.arm64.insert(self.config.save()));
+        Ok(snapshot.to_bytes()?)
     }
 
     /// What the VMM must add to the device tree, unless the profile has no PMU.
@@ -151,13 +196,13 @@ impl VmPmu {
         VcpuPmu::new(self, self.machine.own_vcpu(vcpu)?, index)
     }
 
-    /// The events that the guest has used, and its interrupts.
+    /// The events that the guest has used, and its interrupts, before any snapshot too.
     pub fn report(&self) -> Report {
-        self.machine.report()
+        self.roster.report(&self.machine)
     }
 
     /// The settings in force.
-    pub fn settings(&self) -> &crate::profile::KvmSettings {
+    pub fn settings(&self) -> &KvmSettings {
         &self.machine.settings
     }
 
@@ -165,6 +210,13 @@ impl VmPmu {
     pub fn notices(&self) -> Vec<Notice> {
         self.machine.notices()
     }
+}
+
+/// An empty roster for a machine that has the PMU of `config`.
+fn roster(config: &Config, settings: &KvmSettings) -> Result<Roster, Error> {
+    let strategy =
+        (config.compatible()).map(|_| settings.sysreg.ok_or(Error::NoStrategy(STRATEGY)));
+    Ok(Roster::new(strategy.transpose()?))
 }
 
 /// PMUv3, with no more counters than `host` has free.

@@ -16,6 +16,7 @@ use crate::kvm::Metrics;
 use crate::kvm::error::{During, Error};
 use crate::kvm::meter::Meter;
 use crate::kvm::patch::{FORWARDED, Patch};
+use crate::kvm::roster::Place;
 use crate::source::runtime::Activity;
 
 /// The SMC Calling Convention's answer to an unknown function.
@@ -30,24 +31,34 @@ pub struct VcpuPmu {
     /// This vCPU's PPI, as `KVM_IRQ_LINE` numbers it.
     line: u32,
     asserted: bool,
+    /// Whether the GIC is known to agree with `asserted`. A VMM may or may not restore its lines.
+    driven: bool,
     device: Pmu,
+    place: Place,
 }
 
 impl VcpuPmu {
     pub(super) fn new(vm: &VmPmu, vcpu: VcpuFd, index: u32) -> Result<Self, Error> {
         let (high, low) = (index >> 8, index & KVM_ARM_IRQ_VCPU_MASK);
+        let (place, saved) = vm.roster.join(index)?;
+        let mut meter = Meter::new(Arc::clone(&vm.machine), &vcpu, KHZ)?;
         let mut device = Pmu::new(&vm.config, Arc::clone(&vm.machine.tally));
+        if let Some(saved) = &saved {
+            device = device.restored(saved, meter.access())?;
+        }
         device.seams.observer =
             (vm.machine.monitor.get()).map(|monitor| monitor.arm64(index as usize, &vm.config));
         Ok(Self {
             vm: vm.clone(),
-            meter: Meter::new(Arc::clone(&vm.machine), &vcpu, KHZ)?,
+            meter,
             line: high << KVM_ARM_IRQ_VCPU2_SHIFT
                 | KVM_ARM_IRQ_TYPE_PPI << KVM_ARM_IRQ_TYPE_SHIFT
                 | low << KVM_ARM_IRQ_VCPU_SHIFT
                 | INTID,
-            asserted: false,
+            asserted: saved.as_ref().is_some_and(|saved| saved.interrupt),
+            driven: saved.is_none() || vm.config.compatible().is_none(),
             device,
+            place,
             vcpu,
         })
     }
@@ -55,6 +66,7 @@ impl VcpuPmu {
     /// Sets the interrupt line, and arranges to be back for the next overflow. With no counter in
     /// use it makes no system call.
     pub fn before_run(&mut self) -> Result<(), Error> {
+        self.place.resume();
         let kicked = self.meter.kicked();
         if kicked {
             self.device.poll(&mut self.meter);
@@ -77,6 +89,13 @@ impl VcpuPmu {
         let handled = succeeded && self.handle_exit()?;
         self.meter.metrics.exits += u64::from(handled);
         Ok(handled)
+    }
+
+    /// Hands this vCPU's state to [`VmPmu::save`]. The next [`before_run`](Self::before_run) takes
+    /// it back.
+    pub fn pause(&mut self) -> Result<(), Error> {
+        self.place.pause(self.device.save(self.meter.access()));
+        Ok(())
     }
 
     /// What the PMU has cost this vCPU.
@@ -135,16 +154,18 @@ impl VcpuPmu {
     /// Passes the device's level on to the GIC, and tells whether it rose.
     fn update_line(&mut self) -> Result<bool, Error> {
         let level = self.device.interrupt_level();
-        if std::mem::replace(&mut self.asserted, level) == level {
+        let was = std::mem::replace(&mut self.asserted, level);
+        if std::mem::replace(&mut self.driven, true) && was == level {
             return Ok(false);
         }
         let machine = &self.vm.machine;
         let done = machine.vm.set_irq_line(self.line, level);
         done.during("KVM_IRQ_LINE")?;
-        if level {
+        let rose = level && !was;
+        if rose {
             machine.tally.interrupt_delivered();
         }
-        Ok(level)
+        Ok(rose)
     }
 }
 

@@ -1,10 +1,13 @@
 //! Reading the VMM's CPUID to pick a PMU, and amending it to announce one.
 
-use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2};
+use kvm_bindings::{
+    CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2,
+};
+use kvm_ioctls::VcpuFd;
 
 use crate::device::x86::{Config, Cpuid, L3Layout, Topology};
 use crate::device::{Event, Provenance};
-use crate::kvm::Error;
+use crate::kvm::error::{During, Error};
 use crate::profile::Profile;
 use crate::source::perf::HostPmu;
 
@@ -16,7 +19,7 @@ const AMD_CACHE_LEAF: u32 = 0x8000_001d;
 const AMD_IDS_LEAF: u32 = 0x8000_001e;
 const AMD_PERF_MON_LEAF: u32 = 0x8000_0022;
 
-/// One answer of CPUID, free of any version of `kvm-bindings`.
+/// One answer of CPUID.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CpuidEntry {
     /// The guest's EAX.
@@ -54,6 +57,25 @@ impl From<&CpuidEntry> for kvm_cpuid_entry2 {
             ..Self::default()
         }
     }
+}
+
+/// The CPUID that the VMM has given `vcpu`.
+pub fn get(vcpu: &VcpuFd) -> Result<Vec<CpuidEntry>, Error> {
+    let cpuid = vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES);
+    let cpuid = cpuid.during("KVM_GET_CPUID2")?;
+    // An older KVM does not say how many of the entries it filled.
+    let filled = (cpuid.as_slice().iter()).filter(|entry| **entry != kvm_cpuid_entry2::default());
+    let cpuid: Vec<CpuidEntry> = filled.map(Into::into).collect();
+    answer(&cpuid, 0, 0).ok_or(Error::NoCpuid)?;
+    Ok(cpuid)
+}
+
+/// Replaces the CPUID of `vcpu`, which has not run.
+pub fn set(vcpu: &VcpuFd, cpuid: &[CpuidEntry]) -> Result<(), Error> {
+    let entries: Vec<kvm_cpuid_entry2> = cpuid.iter().map(Into::into).collect();
+    let cpuid = CpuId::from_entries(&entries).map_err(std::io::Error::other);
+    let done = vcpu.set_cpuid2(&cpuid.during("KVM_SET_CPUID2")?);
+    done.during("KVM_SET_CPUID2")
 }
 
 /// What `cpuid` answers for a leaf and subleaf.

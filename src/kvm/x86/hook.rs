@@ -62,12 +62,26 @@ impl<F: FnOnce(u32, u8, u64) -> Outcome<u64>> Rdpmc for F {}
 /// One vCPU's hook on the #GP handler.
 #[derive(Debug, Default)]
 pub struct Hook {
-    /// The hooked instruction's virtual address.
     site: Option<u64>,
     checked: Option<Instant>,
 }
 
 impl Hook {
+    /// The hook of a vCPU that was saved with its hook at `site`. A patch is in the guest's memory,
+    /// which the VMM restores, but KVM has forgotten a breakpoint.
+    pub fn restore(site: Option<u64>, vcpu: &VcpuFd, machine: &Machine) -> Result<Self, Error> {
+        if site.is_some() && machine.settings.rdpmc == Some(RdpmcStrategy::Breakpoint) {
+            set_breakpoint(vcpu, site, 0)?;
+        }
+        let checked = None;
+        Ok(Self { site, checked })
+    }
+
+    /// The hooked instruction's virtual address.
+    pub fn site(&self) -> Option<u64> {
+        self.site
+    }
+
     /// Hooks the guest's present handler, unless that is done.
     pub fn ensure(&mut self, vcpu: &VcpuFd, machine: &Machine) -> Result<(), Error> {
         if self.checked.is_some_and(|time| time.elapsed() < TRUST) {

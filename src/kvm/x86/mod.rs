@@ -3,6 +3,7 @@
 mod cpuid;
 mod guest;
 mod hook;
+mod package_states;
 mod packages;
 mod vcpu;
 
@@ -16,16 +17,21 @@ use kvm_bindings::{
 use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
 use libc::c_int;
 
-pub use cpuid::CpuidEntry;
 pub use vcpu::VcpuPmu;
 
 use super::error::{During, Error};
 use super::machine::{self, Machine};
+use super::roster::Roster;
 use super::{GuestRam, Notice};
 use crate::check::Monitor;
 use crate::device::{Report, x86};
-use crate::profile::{Arch, Kind, Profile};
+use crate::profile::{Arch, Kind, KvmSettings, Profile};
+use crate::snapshot::{self, Snapshot};
+use package_states::PackageStates;
 use packages::Packages;
+
+/// The setting that names the trap strategy.
+const STRATEGY: &str = "kvm.rdpmc";
 
 /// A virtual machine in which KVM's own PMU is turned off, to make way for a [`VmPmu`].
 #[derive(Debug)]
@@ -44,25 +50,23 @@ impl Claim {
     }
 }
 
-/// A virtual machine's PMU. Clones share it.
+/// A virtual machine's PMU. Clones share it. `docs/embedding.md` is the guide.
 ///
 /// ```no_run
 /// use kvm_ioctls::Kvm;
-/// use vpmu::kvm::{Claim, CpuidEntry, GuestRam, VmPmu};
+/// use vpmu::kvm::{Claim, GuestRam, VmPmu};
 /// use vpmu::profile::Profile;
 ///
-/// # fn vmm(memory: impl GuestRam + 'static, mut cpuid: Vec<CpuidEntry>)
+/// # fn vmm(memory: impl GuestRam + 'static, cpuid: kvm_bindings::CpuId)
 /// # -> Result<(), Box<dyn std::error::Error>> {
 /// let kvm = Kvm::new()?;
 /// let vm = kvm.create_vm()?;
 /// let claim = Claim::new(&kvm, &vm)?;
 /// let mut vcpu = vm.create_vcpu(0)?;
+/// vcpu.set_cpuid2(&cpuid)?;
 ///
 /// let profile = Profile::load("host", &["kvm.rdpmc=patch".into()])?;
-/// let pmu = VmPmu::new(claim, &profile, &cpuid, memory, libc::SIGRTMIN() + 1)?;
-/// pmu.amend_cpuid(&mut cpuid);
-/// let entries: Vec<_> = cpuid.iter().map(Into::into).collect();
-/// vcpu.set_cpuid2(&kvm_bindings::CpuId::from_entries(&entries)?)?;
+/// let pmu = VmPmu::new(claim, &profile, &vcpu, memory, libc::SIGRTMIN() + 1)?;
 ///
 /// // On the vCPU's thread:
 /// let mut pmu = pmu.attach(&vcpu)?;
@@ -81,18 +85,20 @@ pub struct VmPmu {
     machine: Arc<Machine>,
     config: Arc<x86::Config>,
     packages: Arc<Packages>,
+    package_states: Arc<PackageStates>,
+    roster: Arc<Roster>,
 }
 
 impl VmPmu {
     /// Gives a claimed machine the PMU of `profile`, and routes its MSRs out of KVM.
     ///
-    /// The size of a package, and the profile `host`, follow `cpuid`, which is any one vCPU's after
-    /// the VMM's own changes.
+    /// The size of a package, and the profile `host`, follow the CPUID of `vcpu`, which is any one
+    /// on which the VMM has set its final CPUID.
     /// The adapter handles `kick_signal` for the whole process, and vCPU threads must not block it.
     pub fn new(
         Claim(vm): Claim,
         profile: &Profile,
-        cpuid: &[CpuidEntry],
+        vcpu: &impl AsRawFd,
         memory: impl GuestRam + 'static,
         kick_signal: c_int,
     ) -> Result<Self, Error> {
@@ -100,31 +106,73 @@ impl VmPmu {
             return Err(Error::WrongArch(arch));
         }
         if profile.kind != Kind::None && profile.kvm.rdpmc.is_none() {
-            return Err(Error::NoStrategy("kvm.rdpmc"));
+            return Err(Error::NoStrategy(STRATEGY));
         }
         let machine = Machine::new(vm, Box::new(memory), profile.kvm.clone(), kick_signal)?;
+        let cpuid = cpuid::get(&machine.own_vcpu(vcpu)?)?;
         let mut config = match profile.kind {
-            Kind::Host => cpuid::matching_pmu(cpuid, machine.host.as_deref())?,
+            Kind::Host => cpuid::matching_pmu(&cpuid, machine.host.as_deref())?,
             Kind::Described | Kind::None => profile.x86.clone(),
         };
         config.withdraw_events(|event| machine.provenance(event));
         packages::fit(&mut config, profile.kind == Kind::Host, &machine);
-        filter_msrs(&machine.vm, &config)?;
         let topology = x86::Topology {
-            vcpus: cpuid::package_size(cpuid),
+            vcpus: cpuid::package_size(&cpuid),
             smt: config.smt,
             cache: profile.cache,
         };
+        let roster = roster(&config, &profile.kvm)?;
+        Self::install(machine, config, topology, roster, Vec::new())
+    }
+
+    /// Gives a claimed machine the PMU that [`save`](Self::save) made `snapshot` of. Each vCPU takes
+    /// on its saved state as it is attached.
+    ///
+    /// The hardware is the snapshot's. The source and the limits are those of `settings`, which must
+    /// name the trap strategy that the guest is under. All of the snapshot is checked first, and
+    /// one that is refused changes nothing in the machine.
+    pub fn restore(
+        Claim(vm): Claim,
+        snapshot: &[u8],
+        settings: &KvmSettings,
+        memory: impl GuestRam + 'static,
+        kick_signal: c_int,
+    ) -> Result<Self, Error> {
+        let mut saved = Snapshot::from_bytes(snapshot)?;
+        let (config, topology) = x86::Config::restore(&saved)?;
+        let packages = saved.x86.take().unwrap_or_default().packages;
+        let roster = roster(&config, settings)?.restored(saved, STRATEGY)?;
+        let machine = Machine::new(vm, Box::new(memory), settings.clone(), kick_signal)?;
+        roster.check_supply(&machine)?;
+        Self::install(machine, config, topology, roster, packages)
+    }
+
+    fn install(
+        machine: Machine,
+        config: x86::Config,
+        topology: x86::Topology,
+        roster: Roster,
+        packages: Vec<snapshot::Package>,
+    ) -> Result<Self, Error> {
+        filter_msrs(&machine.vm, &config)?;
         Ok(Self {
             machine: Arc::new(machine),
             config: Arc::new(config),
             packages: Arc::new(Packages::new(topology)),
+            package_states: Arc::new(PackageStates::new(packages)),
+            roster: Arc::new(roster),
         })
     }
 
-    /// Announces the PMU in a vCPU's CPUID. It is the last step before `KVM_SET_CPUID2`.
-    pub fn amend_cpuid(&self, cpuid: &mut Vec<CpuidEntry>) {
-        cpuid::amend(&self.config, &self.packages.topology, cpuid);
+    /// The whole PMU's state, once each vCPU has been through [`VcpuPmu::pause`]. The machine may
+    /// then carry on.
+    pub fn save(&self) -> Result<Vec<u8>, Error> {
+        let mut snapshot = self.roster.save(&self.machine)?;
+        snapshot.x86 = Some(snapshot::X86 {
+            packages: self.package_states.save(),
+            ..self.config.save(&self.packages.topology)
+        });
+        Ok(snapshot.to_bytes()?)
     }
 
     /// Has `monitor` check and trace the vCPUs that are attached from now on. Only the first call
@@ -133,19 +181,19 @@ impl VmPmu {
         self.machine.monitor.get_or_init(|| monitor);
     }
 
-    /// Gives `vcpu`, whose CPUID is set, its PMU. Call it on the thread that runs that vCPU, and no
-    /// other.
+    /// Gives its PMU to `vcpu`, which has its final CPUID and has not run, and announces the PMU in
+    /// that CPUID. Call it on the thread that runs that vCPU, and no other.
     pub fn attach(&self, vcpu: &impl AsRawFd) -> Result<VcpuPmu, Error> {
         VcpuPmu::new(self, self.machine.own_vcpu(vcpu)?)
     }
 
-    /// The events that the guest has used, and its interrupts.
+    /// The events that the guest has used, and its interrupts, before any snapshot too.
     pub fn report(&self) -> Report {
-        self.machine.report()
+        self.roster.report(&self.machine)
     }
 
     /// The settings in force.
-    pub fn settings(&self) -> &crate::profile::KvmSettings {
+    pub fn settings(&self) -> &KvmSettings {
         &self.machine.settings
     }
 
@@ -153,6 +201,13 @@ impl VmPmu {
     pub fn notices(&self) -> Vec<Notice> {
         self.machine.notices()
     }
+}
+
+/// An empty roster for a machine that has the PMU of `config`.
+fn roster(config: &x86::Config, settings: &KvmSettings) -> Result<Roster, Error> {
+    let strategy =
+        (config.msr_ranges().next()).map(|_| settings.rdpmc.ok_or(Error::NoStrategy(STRATEGY)));
+    Ok(Roster::new(strategy.transpose()?))
 }
 
 fn enable(vm: &VmFd, cap: u32, flags: u32) -> Result<(), Error> {

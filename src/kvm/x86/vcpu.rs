@@ -4,20 +4,23 @@ use std::sync::Arc;
 
 use kvm_bindings::{
     KVM_EXIT_DEBUG, KVM_EXIT_IO, KVM_EXIT_IO_OUT, KVM_EXIT_X86_RDMSR, KVM_EXIT_X86_WRMSR,
-    KVM_MAX_CPUID_ENTRIES, KVM_MP_STATE_RUNNABLE, kvm_msi,
+    KVM_MP_STATE_RUNNABLE, kvm_msi,
 };
 use kvm_ioctls::VcpuFd;
 use zerocopy::IntoBytes;
 
 use super::hook::{self, Hook};
 use super::packages::Shared;
-use super::{CpuidEntry, VmPmu, cpuid};
+use super::{VmPmu, cpuid};
+use crate::device::x86::rdt::PQR_ASSOC;
 use crate::device::x86::{Lvt, Pmu};
 use crate::device::{Outcome, Site};
 use crate::kvm::Metrics;
 use crate::kvm::error::{During, Error};
+use crate::kvm::kick::Thread;
 use crate::kvm::machine::Machine;
 use crate::kvm::meter::Meter;
+use crate::kvm::roster::Place;
 use crate::profile::RdpmcStrategy::{Breakpoint, Patch};
 use crate::source::runtime::Activity;
 
@@ -35,33 +38,56 @@ pub struct VcpuPmu {
     hook: Hook,
     device: Pmu,
     shared: Shared,
+    place: Place,
+    /// Whether KVM has yet to complete the instruction whose exit we handled.
+    mid_instruction: bool,
 }
 
 impl VcpuPmu {
     pub(super) fn new(vm: &VmPmu, vcpu: VcpuFd) -> Result<Self, Error> {
+        let (config, machine, topology) = (&*vm.config, &vm.machine, &vm.packages.topology);
+        let given = cpuid::get(&vcpu)?;
+        let apic_id = cpuid::apic_id(&given);
+        let (place, saved) = vm.roster.join(apic_id)?;
+        let mut amended = given.clone();
+        cpuid::amend(config, topology, &mut amended);
+        // A restored vCPU's CPUID announces the PMU already.
+        if amended != given {
+            cpuid::set(&vcpu, &amended)?;
+        }
+
         let khz = vcpu.get_tsc_khz().during("KVM_GET_TSC_KHZ")?;
-        let cpuid = vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES);
-        let cpuid = cpuid.during("KVM_GET_CPUID2")?;
-        let cpuid: Vec<CpuidEntry> = cpuid.as_slice().iter().map(Into::into).collect();
-        let apic_id = cpuid::apic_id(&cpuid);
-        let (shared, place) = vm.packages.join(apic_id, &vm.config, &vm.machine);
-        let mut device = Pmu::new(&vm.config, Arc::clone(&vm.machine.tally))
-            .in_package(Arc::clone(&shared.package), place);
-        device.seams.observer = (vm.machine.monitor.get())
-            .map(|monitor| monitor.x86(apic_id as usize, &vm.config, &shared.package));
+        let mut meter = Meter::new(Arc::clone(machine), &vcpu, khz)?;
+        let (shared, seat) = vm.packages.join(apic_id, config, machine);
+        (vm.package_states).join(apic_id >> topology.id_bits(), &shared.package)?;
+        let mut device = Pmu::new(config, Arc::clone(&machine.tally))
+            .in_package(Arc::clone(&shared.package), seat);
+        let mut hook = Hook::default();
+        if let Some(saved) = saved {
+            device = device.restored(&saved, meter.access())?;
+            hook = Hook::restore(saved.hook, &vcpu, machine)?;
+        }
+        device.seams.observer = (machine.monitor.get())
+            .map(|monitor| monitor.x86(apic_id as usize, config, &shared.package));
         Ok(Self {
-            machine: Arc::clone(&vm.machine),
-            meter: Meter::new(Arc::clone(&vm.machine), &vcpu, khz)?,
-            hook: Hook::default(),
+            machine: Arc::clone(machine),
+            vcpu,
+            meter,
+            hook,
             device,
             shared,
-            vcpu,
+            place,
+            mid_instruction: false,
         })
     }
 
     /// Delivers a due interrupt, and arranges to be back for the next. With no counter in use it
     /// makes no system call.
     pub fn before_run(&mut self) -> Result<(), Error> {
+        if self.place.resume() {
+            // The shared devices may have been restored, and their host events not yet started.
+            self.shared.settle(PQR_ASSOC);
+        }
         let kicked = self.meter.kicked();
         if kicked {
             self.device.poll(&mut self.meter);
@@ -89,7 +115,29 @@ impl VcpuPmu {
             self.device.seams.locate(|| Site::at(rip()));
         }
         self.meter.metrics.exits += u64::from(handled);
+        self.mid_instruction = handled;
         Ok(handled)
+    }
+
+    /// Hands this vCPU's state to [`VmPmu::save`]. The next [`before_run`](Self::before_run) takes
+    /// it back.
+    ///
+    /// Call it before saving the vCPU's own registers. If the last exit was the PMU's, it has KVM
+    /// complete that instruction, which changes them.
+    pub fn pause(&mut self) -> Result<(), Error> {
+        if self.mid_instruction {
+            // With a kick pending, KVM does only that.
+            Thread::current(self.machine.kick_signal).kick();
+            match self.vcpu.run() {
+                Err(error) if error.errno() == libc::EINTR => self.mid_instruction = false,
+                Err(error) => return Err(error).during("KVM_RUN"),
+                Ok(_) => return Err(Error::VcpuDidNotStop),
+            }
+        }
+        let mut state = self.device.save(self.meter.access());
+        state.hook = self.hook.site();
+        self.place.pause(state);
+        Ok(())
     }
 
     /// What the PMU has cost this vCPU.

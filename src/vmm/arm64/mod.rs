@@ -1,6 +1,7 @@
 //! The arm64 machine: KVM's GIC, timer and PSCI, and four 16550s, all in a device tree.
 
 mod gic;
+mod saved;
 mod tree;
 
 use std::mem::offset_of;
@@ -16,10 +17,11 @@ use linux_loader::loader::KernelLoader;
 use linux_loader::loader::pe::{PE, arm64_image_header};
 use vm_memory::{ByteValued, Bytes, GuestAddress};
 
+pub use saved::{MAGIC, Platform, SavedPlatform, SavedVcpu, restore};
+
 use super::run::Board;
-use super::{Boot, Config, Context, End, Error, Memory};
+use super::{Boot, Built, Config, Context, End, Error, Memory};
 use crate::kvm::{Claim, VcpuPmu, VmPmu};
-use crate::profile::SysregStrategy;
 use gic::Gic;
 use tree::Tree;
 
@@ -43,13 +45,13 @@ pub fn ram(size: u64) -> Vec<(GuestAddress, usize)> {
 
 /// Creates the vCPUs and their PMU, ready to enter the kernel
 /// (`Documentation/arch/arm64/booting.rst`).
-pub fn build(
+pub(super) fn build(
     kvm: &Kvm,
     vm: &VmFd,
     memory: &Memory,
     config: &mut Config,
     kick_signal: c_int,
-) -> Result<(Vec<VcpuFd>, VmPmu), Error> {
+) -> Result<Built, Error> {
     let boot = &mut config.boot;
     if boot.command_line.len() > COMMAND_LINE_LIMIT {
         return Err(Error::CommandLine(COMMAND_LINE_LIMIT));
@@ -57,18 +59,17 @@ pub fn build(
     let (kernel, kernel_end) = load_kernel(memory, boot)?;
     let initrd = boot.load_initrd(memory, kernel_end..RAM + config.memory.min(INITRD_WINDOW))?;
 
-    let profile = &mut config.profile;
-    profile.kvm.sysreg.get_or_insert(SysregStrategy::Patch);
     let claim = Claim::new(kvm, vm)?;
-    let pmu = VmPmu::new(claim, profile, kernel, memory.clone(), kick_signal)?;
+    let pmu = VmPmu::new(claim, &config.profile, kernel, memory.clone(), kick_signal)?;
 
     let cpus = config.cpus.get();
     let vcpus = (0..cpus).map(|index| create_vcpu(vm, index));
     let vcpus = vcpus.collect::<Result<Vec<_>, _>>()?;
+    let gic = Gic::create(vm, cpus)?;
     let tree = Tree {
         config,
         initrd,
-        gic: Gic::create(vm, cpus)?,
+        gic: &gic,
         pmu: pmu.device_tree_node(),
     };
     memory.write_slice(&tree.build()?, GuestAddress(RAM))?;
@@ -80,7 +81,11 @@ pub fn build(
         let set = vcpus[0].set_one_reg(core | (offset as u64 / 4), &value.to_ne_bytes());
         set.context("KVM_SET_ONE_REG")?;
     }
-    Ok((vcpus, pmu))
+    Ok(Built {
+        platform: Platform(gic),
+        vcpus,
+        pmu,
+    })
 }
 
 /// Returns the kernel's address, and the end of the memory that it needs.
@@ -104,6 +109,14 @@ fn create_vcpu(vm: &VmFd, index: u8) -> Result<VcpuFd, Error> {
     init.features[0] |= 1 << KVM_ARM_VCPU_PSCI_0_2 | u32::from(index > 0) << KVM_ARM_VCPU_POWER_OFF;
     vcpu.vcpu_init(&init).context("KVM_ARM_VCPU_INIT")?;
     Ok(vcpu)
+}
+
+/// There is no way to tell an arm64 guest that a vCPU has been paused.
+pub fn resume(_: &VcpuFd) {}
+
+/// KVM puts sixteen vCPUs in each cluster.
+fn mpidr(index: u8) -> u32 {
+    u32::from(index / 16) << 8 | u32::from(index % 16)
 }
 
 /// Gives a vCPU its PMU.

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use vm_fdt::{FdtWriter, FdtWriterResult};
 
 use super::gic::{DISTRIBUTOR, Gic};
-use super::{RAM, UART_IRQS, UART_STRIDE, UARTS};
+use super::{RAM, UART_IRQS, UART_STRIDE, UARTS, mpidr};
 use crate::kvm::DeviceTreeNode;
 use crate::vmm::{Config, Context, Error};
 
@@ -25,7 +25,7 @@ pub struct Tree<'a> {
     pub config: &'a Config,
     /// The address and size of the initramfs.
     pub initrd: (u64, u64),
-    pub gic: Gic,
+    pub gic: &'a Gic,
     pub pmu: Option<DeviceTreeNode>,
 }
 
@@ -72,16 +72,16 @@ impl Tree<'_> {
         node(root, "cpus", |cpus| {
             cpus.property_u32("#address-cells", 1)?;
             cpus.property_u32("#size-cells", 0)?;
-            (0..u32::from(self.config.cpus.get())).try_for_each(|index| {
-                // KVM puts sixteen vCPUs in each cluster.
-                let mpidr = (index / 16) << 8 | (index % 16);
-                node(cpus, &format!("cpu@{mpidr:x}"), |cpu| {
-                    cpu.property_string("device_type", "cpu")?;
-                    cpu.property_string("compatible", "arm,armv8")?;
-                    cpu.property_string("enable-method", "psci")?;
-                    cpu.property_u32("reg", mpidr)
+            (0..self.config.cpus.get())
+                .map(mpidr)
+                .try_for_each(|mpidr| {
+                    node(cpus, &format!("cpu@{mpidr:x}"), |cpu| {
+                        cpu.property_string("device_type", "cpu")?;
+                        cpu.property_string("compatible", "arm,armv8")?;
+                        cpu.property_string("enable-method", "psci")?;
+                        cpu.property_u32("reg", mpidr)
+                    })
                 })
-            })
         })
     }
 

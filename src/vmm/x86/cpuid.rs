@@ -1,13 +1,12 @@
 //! The guest's CPUID: the host's, as one socket of single-threaded cores.
 
-use kvm_bindings::KVM_MAX_CPUID_ENTRIES;
+use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
 use kvm_ioctls::{Cap, Kvm};
 
-use crate::kvm::CpuidEntry;
 use crate::vmm::{Context, Error};
 
 /// The CPUID of vCPU `index` of `cpus`, before the PMU is added.
-pub fn for_vcpu(kvm: &Kvm, index: u8, cpus: u8) -> Result<Vec<CpuidEntry>, Error> {
+pub fn for_vcpu(kvm: &Kvm, index: u8, cpus: u8) -> Result<Vec<kvm_cpuid_entry2>, Error> {
     const VMX: u32 = 1 << 5;
     const TSC_DEADLINE: u32 = 1 << 24;
     const HYPERVISOR: u32 = 1 << 31;
@@ -16,17 +15,14 @@ pub fn for_vcpu(kvm: &Kvm, index: u8, cpus: u8) -> Result<Vec<CpuidEntry>, Error
 
     let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES);
     let supported = supported.context("KVM_GET_SUPPORTED_CPUID")?;
-    let mut entries: Vec<CpuidEntry> = supported.as_slice().iter().map(Into::into).collect();
+    let mut entries = supported.as_slice().to_vec();
     // Without the topology leaves, the guest goes by the core counts set below.
-    entries.retain(|entry| !matches!(entry.leaf, 0x1f | 0x8000_0026));
+    entries.retain(|entry| !matches!(entry.function, 0x1f | 0x8000_0026));
 
     let (id, cpus) = (u32::from(index), u32::from(cpus));
     let id_bits = cpus.next_power_of_two().ilog2();
-    for CpuidEntry {
-        leaf, registers: r, ..
-    } in &mut entries
-    {
-        match leaf {
+    for r in &mut entries {
+        match r.function {
             1 => {
                 r.ebx = r.ebx & 0xffff | cpus << 16 | id << 24;
                 r.ecx = r.ecx & !VMX | HYPERVISOR;
@@ -38,7 +34,7 @@ pub fn for_vcpu(kvm: &Kvm, index: u8, cpus: u8) -> Result<Vec<CpuidEntry>, Error
             // Cache properties: all cores share the third level, and nothing else.
             4 | 0x8000_001d if r.eax != 0 => {
                 let sharers = if r.eax >> 5 & 7 == 3 { cpus } else { 1 };
-                let cores = if *leaf == 4 { cpus.min(64) } else { 1 };
+                let cores = if r.function == 4 { cpus.min(64) } else { 1 };
                 r.eax = r.eax & 0x3fff | (sharers - 1) << 14 | (cores - 1) << 26;
             }
             0xb => (r.eax, r.ebx, r.ecx, r.edx) = (0, 0, 0, id),

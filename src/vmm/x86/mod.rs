@@ -3,16 +3,18 @@
 mod acpi;
 mod boot;
 mod cpuid;
+mod saved;
 
-use kvm_bindings::CpuId;
+use kvm_bindings::{CpuId, kvm_cpuid_entry2};
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
 use libc::c_int;
 use vm_memory::GuestAddress;
 
+pub use saved::{MAGIC, Platform, SavedPlatform, SavedVcpu, restore};
+
 use super::run::Board;
-use super::{Config, Context, End, Error, Memory};
+use super::{Built, Config, Context, End, Error, Memory};
 use crate::kvm::{Claim, VcpuPmu, VmPmu};
-use crate::profile::RdpmcStrategy;
 
 /// The interrupts of COM1 to COM4. ACPI describes them, so none has to be shared.
 pub const UART_IRQS: [u32; 4] = [4, 3, 5, 6];
@@ -38,35 +40,54 @@ pub fn ram(size: u64) -> Vec<(GuestAddress, usize)> {
 }
 
 /// Creates the vCPUs and their PMU, ready to enter the kernel.
-pub fn build(
+pub(super) fn build(
     kvm: &Kvm,
     vm: &VmFd,
     memory: &Memory,
     config: &mut Config,
     kick_signal: c_int,
-) -> Result<(Vec<VcpuFd>, VmPmu), Error> {
+) -> Result<Built, Error> {
     let cpus = config.cpus.get();
     let entry = boot::load(memory, &mut config.boot, cpus, config.serial.len())?;
-    vm.set_tss_address(TSS).context("KVM_SET_TSS_ADDR")?;
-    vm.create_irq_chip().context("KVM_CREATE_IRQCHIP")?;
+    let platform = create_platform(kvm, vm)?;
 
-    config.profile.kvm.rdpmc.get_or_insert(RdpmcStrategy::Patch);
-    let (claim, first) = (Claim::new(kvm, vm)?, cpuid::for_vcpu(kvm, 0, cpus)?);
-    let pmu = VmPmu::new(claim, &config.profile, &first, memory.clone(), kick_signal)?;
-
+    let claim = Claim::new(kvm, vm)?;
     let create = |index: u8| {
-        let vcpu = vm.create_vcpu(index.into()).context("KVM_CREATE_VCPU")?;
         let mut cpuid = cpuid::for_vcpu(kvm, index, cpus)?;
-        pmu.amend_cpuid(&mut cpuid);
-        let entries: Vec<_> = cpuid.iter().map(Into::into).collect();
-        let cpuid = CpuId::from_entries(&entries).map_err(std::io::Error::other);
-        vcpu.set_cpuid2(&cpuid.context("listing CPUID")?)
-            .context("KVM_SET_CPUID2")?;
-        Ok(vcpu)
+        if let Some(template) = config.cpuid_template {
+            template(&mut cpuid);
+        }
+        create_vcpu(vm, index, &cpuid)
     };
     let vcpus = (0..cpus).map(create).collect::<Result<Vec<_>, Error>>()?;
-    boot::enter(&vcpus[0], memory, entry)?;
-    Ok((vcpus, pmu))
+    let (profile, first) = (&config.profile, &vcpus[0]);
+    let pmu = VmPmu::new(claim, profile, first, memory.clone(), kick_signal)?;
+    boot::enter(first, memory, entry)?;
+    Ok(Built {
+        platform,
+        vcpus,
+        pmu,
+    })
+}
+
+fn create_platform(kvm: &Kvm, vm: &VmFd) -> Result<Platform, Error> {
+    vm.set_tss_address(TSS).context("KVM_SET_TSS_ADDR")?;
+    vm.create_irq_chip().context("KVM_CREATE_IRQCHIP")?;
+    Platform::new(kvm)
+}
+
+fn create_vcpu(vm: &VmFd, index: u8, cpuid: &[kvm_cpuid_entry2]) -> Result<VcpuFd, Error> {
+    let vcpu = vm.create_vcpu(index.into()).context("KVM_CREATE_VCPU")?;
+    let cpuid = CpuId::from_entries(cpuid).map_err(std::io::Error::other);
+    vcpu.set_cpuid2(&cpuid.context("listing CPUID")?)
+        .context("KVM_SET_CPUID2")?;
+    Ok(vcpu)
+}
+
+/// Tells the guest's watchdogs that `vcpu` has been paused.
+pub fn resume(vcpu: &VcpuFd) {
+    // It fails if the guest does not use KVM's clock, and so would not be listening.
+    let _ = vcpu.kvmclock_ctrl();
 }
 
 /// Gives a vCPU its PMU.

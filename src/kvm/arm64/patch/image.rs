@@ -14,7 +14,7 @@ const MAGIC: usize = 7;
 const BIG_ENDIAN: u64 = 1;
 
 /// How far `B` reaches.
-const LARGEST: u64 = 128 << 20;
+pub const LARGEST: u64 = 128 << 20;
 /// The header has one segment to itself, and the text fills whole ones. In words.
 const SEGMENT: usize = (64 << 10) / 4;
 /// Padding ends at a multiple of this, as before a vector table or a page. In words.

@@ -22,6 +22,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::GuestRam;
 use crate::device::arm64::{Move, SystemRegister};
+use crate::snapshot::{self, PatchSite};
 use image::{Image, Verdict};
 
 /// The bit of a function ID that has a hypercall forwarded. KVM implements no call that has it.
@@ -156,6 +157,48 @@ impl Patch {
         written.then_some(()).ok_or(Refusal::OutsideMemory)
     }
 
+    /// Adds to `saved` what must be known of a kernel that has been patched.
+    pub fn save(&self, saved: &mut snapshot::Arm64) {
+        saved
+            .sites
+            .extend(self.sites.values().map(|site| PatchSite {
+                instruction: site.access.encode(),
+                address: site.address,
+                stub: site.stub,
+            }));
+        saved.idle.extend(&self.idle);
+    }
+
+    /// The patch in `saved`, if it is one that [`Patch::plan`] could have made for the `wanted`
+    /// accesses.
+    pub fn restore(
+        saved: &snapshot::Arm64,
+        mut wanted: impl FnMut(Move) -> bool,
+    ) -> Result<Self, snapshot::Error> {
+        let mut sites = BTreeMap::new();
+        for site in &saved.sites {
+            let (address, stub) = (site.address, site.stub);
+            let placed = address.is_multiple_of(4)
+                && stub.is_multiple_of(STUB_SIZE)
+                && address.abs_diff(stub) < image::LARGEST
+                && !sites.contains_key(&(stub % ALIGNMENT));
+            let access = Move::decode(site.instruction).filter(|access| placed && wanted(*access));
+            let access = access.ok_or_else(|| {
+                snapshot::Error::invalid(format!(
+                    "the kernel can have no such patch at {address:#x}"
+                ))
+            })?;
+            let site = Site {
+                access,
+                address,
+                stub,
+            };
+            sites.insert(stub % ALIGNMENT, site);
+        }
+        let idle = saved.idle.iter().copied().collect();
+        Ok(Self { sites, idle })
+    }
+
     /// What the hypercall that would return to `pc` stands for, if a stub made it.
     pub fn trap(&self, pc: u64) -> Option<Trap> {
         let call = pc.wrapping_sub(4);
@@ -169,7 +212,7 @@ impl Patch {
         Some(Trap {
             access: site.access,
             marked,
-            resume: stub.wrapping_sub(site.stub).wrapping_add(site.address + 4),
+            resume: (stub.wrapping_sub(site.stub)).wrapping_add(site.address.wrapping_add(4)),
         })
     }
 

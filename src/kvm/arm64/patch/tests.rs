@@ -122,6 +122,35 @@ fn a_stub_is_known_wherever_the_kernel_maps_itself() {
 }
 
 #[test]
+fn a_restored_patch_knows_the_same_stubs_and_an_impossible_one_is_refused() {
+    let kernel = Kernel::new();
+    kernel.put(INIT, &[MSR_PMCR_X0, WFI]);
+    let (patch, mut saved) = (kernel.patch().unwrap(), snapshot::Arm64::default());
+    patch.save(&mut saved);
+    let wanted = |access: Move| Some(access) != Move::decode(MRS_X0_TPIDR);
+    let restored = Patch::restore(&saved, wanted).unwrap();
+    for site in [TEXT + 0x100, INIT] {
+        let pc = BASE + kernel.target(site).unwrap() + 12;
+        assert_eq!(restored.trap(pc).unwrap(), patch.trap(pc).unwrap());
+    }
+    assert!(restored.is_idle(BASE + INIT as u64 + 8));
+
+    let flaws: [fn(&mut [PatchSite]); 6] = [
+        |sites| sites[0].instruction = ADD,
+        |sites| sites[0].instruction = MRS_X0_TPIDR,
+        |sites| sites[0].address += 2,
+        |sites| sites[0].address = u64::MAX - 3,
+        |sites| sites[0].stub += 4,
+        |sites| sites[0].stub = sites[1].stub + ALIGNMENT,
+    ];
+    for flaw in flaws {
+        let mut saved = saved.clone();
+        flaw(&mut saved.sites);
+        assert!(Patch::restore(&saved, wanted).is_err(), "{saved:x?}");
+    }
+}
+
+#[test]
 fn tables_and_the_built_in_initramfs_are_left_alone() {
     let kernel = Kernel::new();
     kernel.put(RODATA + 0x100, &[MSR_PMCR_X0, ADD]);
