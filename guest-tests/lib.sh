@@ -133,6 +133,8 @@ samples_in() {
 check_split() {
 	split_name=$1 split_points=$2
 	shift 2
+	# On a busy host, perf would find its interrupts slow and drop samples.
+	echo 0 >/proc/sys/kernel/perf_cpu_time_max_percent
 	record "$split_name" "$@"
 	check_recorded_split "$split_name" "$split_points"
 }

@@ -27,8 +27,6 @@ check_hotplug() {
 
 # check_exact_core: counting and sampling where instructions are exact.
 check_exact_core() {
-	# On a busy host, perf would find its interrupts slow and drop samples.
-	echo 0 >/proc/sys/kernel/perf_cpu_time_max_percent
 	beside_busy_cpu check_known_loop instructions:u 0.001%
 	check_faults instructions:u
 	check_hotplug 0.001%
