@@ -274,6 +274,11 @@ guest WATCHFUL
 .Lanswer:
     lea r8, [r14 + 3]
 .Lawait_three:
+    # Where cycles are measured, exits alone would take minutes to make a period.
+    mov ecx, 30000
+.Lwork:
+    dec ecx
+    jnz .Lwork
     call .Lwatch
     cmp r14, r8
     jb .Lawait_three
