@@ -7,6 +7,7 @@ mod cache;
 mod cachegrind;
 #[path = "../../tests/guests/harness.rs"]
 mod harness;
+mod profiling;
 mod startup;
 mod suite;
 mod timing;
@@ -57,6 +58,9 @@ type Section = (&'static str, fn() -> Result<(), Failed>);
 
 const SECTIONS: &[Section] = &[
     ("start", startup::section),
+    ("stat-start", profiling::start),
+    ("stat-growth", profiling::growth),
+    ("stat-peer", profiling::cachegrind),
     ("suite", suite::section),
     ("cache", cache::section),
     ("amd-zen4", || {

@@ -13,7 +13,7 @@ echo "$PWD $HOME ${SECRET:-unset}"
 sha256sum <'big, é'
 ls many | sort -u | wc -l
 cat link/copied link/kept
-perf --version | cut -d' ' -f1,2
+perf stat -o /dev/null -e page-faults sh -c 'echo "${PATH##*/.vpmu/bin:}"; echo "$PATH" | grep /.vpmu/usr; true'
 echo changed >real/kept; mv many moved; rm 'big, é'; touch new /out/result
 
 # The guest's root can mount the device itself, for writing.
@@ -46,11 +46,12 @@ fn the_hosts_files_are_the_guests_to_read_and_change_but_stay_as_they_were() {
     let mut run = vpmu(&["run", "--root=host", "--timeout=300", "--out=out"]);
     run.args(["--copy=extra:link/copied", "./script"]);
     let output = exits(0, run.current_dir(&folder).env("SECRET", "leaked"));
-    let (here, home) = (folder.display(), std::env::var("HOME").unwrap());
+    let here = folder.display();
+    let [home, path] = ["HOME", "PATH"].map(|name| std::env::var(name).unwrap());
     let sum = Sha256::digest(&big);
     assert_eq!(
         text(&output.stdout),
-        format!("{here} {home} unset\n{sum:x}  -\n500\ncopied\nkept\nperf version\n")
+        format!("{here} {home} unset\n{sum:x}  -\n500\ncopied\nkept\n{path}\n")
     );
     assert_eq!(fs::read(folder.join("real/kept")).unwrap(), b"kept\n");
     for (name, exists) in [

@@ -14,6 +14,8 @@ use serde_json::Value;
 
 pub const VPMU: &str = env!("CARGO_BIN_EXE_vpmu");
 pub const KERNELS: [&str; 3] = ["6.1", "6.12", "latest"];
+/// Each running guest shares this, unless it has to be alone on the host.
+pub static HOST: RwLock<()> = RwLock::new(());
 
 /// Fails the trial with a formatted message unless the condition holds.
 macro_rules! ensure {
@@ -179,7 +181,6 @@ impl Boot {
 
     /// Runs a script, whatever comes of it.
     pub fn attempt(&self, script: &str, arguments: &[&str]) -> Result<Run, Failed> {
-        static HOST: RwLock<()> = RwLock::new(());
         let _turn = (
             self.alone.then(|| HOST.write()),
             (!self.alone).then(|| HOST.read()),

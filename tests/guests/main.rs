@@ -10,6 +10,7 @@ mod faults;
 mod harness;
 mod intel;
 mod kvm;
+mod profiling;
 mod resctrl;
 mod rules;
 mod s390;
@@ -28,6 +29,7 @@ fn main() {
         faults::trials(),
         intel::trials(),
         kvm::trials(),
+        profiling::trials(),
         resctrl::trials(),
         rules::trials(),
         s390::trials(),

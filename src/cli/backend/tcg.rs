@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
@@ -19,6 +19,7 @@ use crate::check::{Finding, Report};
 use crate::cli::cache::Cache;
 use crate::cli::deterministic;
 use crate::cli::image::kernel::Kernel;
+use crate::cli::image::new_root::UNPACKED;
 use crate::cli::image::qemu::Qemu;
 use crate::cli::image::{Image, Images};
 use crate::cli::options::{RunOptions, Target};
@@ -125,6 +126,8 @@ pub struct Tcg {
     arch: Arch,
     /// The emulator that it runs.
     pub qemu: Qemu,
+    /// With `--root`, the userland that is served beside it.
+    userland: Option<PathBuf>,
 }
 
 impl Tcg {
@@ -134,7 +137,15 @@ impl Tcg {
             .qemu
             .as_deref()
             .map_or_else(|| images.qemu(arch), Qemu::at)?;
-        Ok(Self { arch, qemu })
+        let userland = options.root.as_ref().map(|_| images.userland(arch, &[]));
+        let userland = userland
+            .transpose()?
+            .map(|image| image.folder.join(UNPACKED));
+        Ok(Self {
+            arch,
+            qemu,
+            userland,
+        })
     }
 }
 
@@ -226,7 +237,10 @@ impl Backend for Tcg {
             }
         }
 
-        let files = Root::of(options)?.map(Root::serve).transpose()?;
+        let files = Root::of(options)?.zip(self.userland.as_ref());
+        let files = files
+            .map(|(root, userland)| root.serve(userland))
+            .transpose()?;
         if let Some(socket) = &files {
             fcntl_setfd(socket, FdFlags::empty())?;
             let (tag, size) = (root::TAG, root::QUEUE_SIZE);

@@ -191,7 +191,13 @@ impl Overlay {
         let wrapper = include_str!("../../../images/perf").replace(PERF, &perf);
         if let Some(root) = &self.root {
             kconfig::check_root(&kernel.config()?, arch)?;
-            new_root::prepare(&mut self.tree, root, &wrapper, options.out.is_some());
+            new_root::prepare(
+                &mut self.tree,
+                root,
+                userland,
+                &wrapper,
+                options.out.is_some(),
+            )?;
         } else {
             let wrapper = Node::File(0o755, wrapper.into());
             self.tree.insert("usr/local/bin/perf", wrapper);
@@ -217,7 +223,9 @@ impl Overlay {
 
         let scratch = Scratch::with(&[])?;
         let mut out = scratch.file();
-        io::copy(&mut File::open(userland.folder.join(USERLAND))?, &mut out)?;
+        if self.root.is_none() {
+            io::copy(&mut File::open(userland.folder.join(USERLAND))?, &mut out)?;
+        }
         if let Some(initrd) = &mut self.initrd {
             io::copy(initrd, &mut out).context("cannot read --initrd")?;
             // The kernel looks for the next archive at a multiple of four bytes.

@@ -8,7 +8,7 @@ pub mod kconfig;
 pub mod kernel;
 mod linked;
 mod modules;
-mod new_root;
+pub mod new_root;
 pub mod qemu;
 pub mod rig;
 mod tree;
@@ -66,7 +66,7 @@ pub struct Images<'a> {
     cache: &'a Cache,
     archives: HashMap<&'static str, Archive<'a>>,
     offline: bool,
-    /// Whether a kernel that is built here has to mount `--root`.
+    /// Whether the images are for a guest with `--root`.
     for_root: bool,
     /// The packages to use in place of the mirror's newest.
     pub lock: Option<Lock>,
@@ -114,7 +114,7 @@ impl<'a> Images<'a> {
             (&port.packages, &|name| CATALOG.userland.follows(name)),
             (&extra, &|name| !CATALOG.never.matches(name)),
         ];
-        self.image(
+        let image = self.image(
             "userland",
             arch,
             &recipe,
@@ -127,7 +127,11 @@ impl<'a> Images<'a> {
                 initramfs::add_skeleton(&mut tree);
                 tree.write_cpio(fs::File::create(folder.join(initramfs::USERLAND))?)
             },
-        )
+        )?;
+        if self.for_root {
+            new_root::unpack(self.cache, &image)?;
+        }
+        Ok(image)
     }
 
     /// The image that `recipe` describes. `build` fills its folder from the packages of each of

@@ -156,6 +156,26 @@ impl Tree {
         Ok(())
     }
 
+    /// The tree that [`Tree::write_cpio`] wrote.
+    pub fn read_cpio(mut archive: impl Read) -> Result<Self> {
+        let mut tree = Self::default();
+        loop {
+            let mut member = cpio::NewcReader::new(archive)?;
+            if member.entry().is_trailer() {
+                return Ok(tree);
+            }
+            let (mode, mut data) = (member.entry().mode(), Vec::new());
+            member.read_to_end(&mut data)?;
+            let node = match FileType::from_raw_mode(mode) {
+                FileType::Directory => Node::Folder(mode),
+                FileType::Symlink => Node::Link(String::from_utf8(data)?),
+                _ => Node::File(mode, data),
+            };
+            tree.0.insert(member.entry().name().to_owned(), node);
+            archive = member.finish()?;
+        }
+    }
+
     /// Writes the tree as an initramfs archive.
     pub fn write_cpio(&self, out: impl Write) -> Result<()> {
         // The kernel does not create the folders above a file.

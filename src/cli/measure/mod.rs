@@ -19,9 +19,15 @@ use super::options::{RunOptions, Target};
 use super::run::{self, Outcome};
 use results::Results;
 
-/// The same addresses in every run give the same counts. And because interrupts are slow in an
-/// emulator, the kernel would throttle sampling, which skews a profile.
-const KERNEL_ARGUMENTS: &str = "norandmaps sysctl.kernel.perf_cpu_time_max_percent=0";
+const KERNEL_ARGUMENTS: &str = concat!(
+    // The same addresses in every run give the same counts.
+    "norandmaps ",
+    // Interrupts are slow in an emulator, so the kernel would throttle sampling, which skews a profile.
+    "sysctl.kernel.perf_cpu_time_max_percent=0 ",
+    // The program runs as root and alone, and neither tool traces. Without these, it starts sooner.
+    "mitigations=off initcall_blacklist=ftrace_check_for_weak_functions,param_sysfs_builtin_init,",
+    "trace_eval_init,tracer_init_tracefs",
+);
 
 /// A function of `images/measure`, under which the command runs.
 pub struct Tool {

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
 use super::events::{Choice, Meaning};
+use super::results::Results;
 use super::stacks::Stacks;
 use super::{Tool, command_words, grouped, perf_data, require_command, unstarted};
 use crate::cli::options::{RunOptions, Target};
@@ -19,6 +20,11 @@ use crate::profile::Arch;
 const STACK_BYTES: u32 = 16384;
 /// The most that `perf` takes.
 const STACK_LIMIT: u32 = 65528;
+/// A short run needs a short period, and a long one cannot keep the stacks of so many samples. So by
+/// default `perf` samples with each of these at once, `images/measure` turns off the shorter ones as
+/// their samples pile up, and the profile is from the shortest that lasted. They are primes, so that
+/// no loop keeps step with them.
+const TIERS: [u64; 3] = [250_007, 2_000_003, 16_000_057];
 /// With fewer samples, a profile says little.
 const FEW: u64 = 100;
 
@@ -29,12 +35,13 @@ pub struct RecordOptions {
     /// The event to sample; :u samples user mode only.
     #[arg(short, long, value_name = "EVENT", default_value = "cycles")]
     event: String,
-    /// Take a sample each time that this many events have passed [default: 1000003 cycles or
-    /// instructions, and fewer of a rarer event].
+    /// Take a sample each time that this many events have passed [default: 250007 cycles, or more
+    /// for a long run's flame graph, and fewer of a rarer event].
     #[arg(short = 'c', long = "count", value_name = "PERIOD", value_parser = clap::value_parser!(u64).range(1..1 << 47))]
     period: Option<u64>,
     /// How to find callers: dwarf[,BYTES] works for any program, and fp sooner for one with frame
-    /// pointers; none gives a flat profile [default: dwarf, or none on s390x].
+    /// pointers; none gives a flat profile [default: dwarf where the program allows it, or
+    /// else fp; none on s390x].
     #[arg(long, value_name = "MODE", value_parser = call_graph)]
     call_graph: Option<String>,
     /// The file to write: a flame graph (.svg), folded stacks (.folded) or perf's own data (.data).
@@ -77,24 +84,26 @@ fn call_graph(text: &str) -> Result<String, String> {
 /// How to sample.
 struct Plan {
     event: Choice,
-    period: u64,
+    /// `None` for the tiers.
+    period: Option<u64>,
     call_graph: Option<String>,
+    format: Format,
 }
 
 impl Plan {
     fn new(options: &RecordOptions, target: &Target) -> Result<Self> {
+        let format = Format::of(&options.output)?;
         let event = Choice::new(&options.event, target)?;
         let name = &event.name;
         ensure!(
             event.may_count(target),
             "{name} is unavailable on this profile, so it gives no samples; see `vpmu list events`"
         );
-        // Primes, so that no loop keeps step with them.
         let usual = match event.meaning {
-            Meaning::Device(Event::Cycles | Event::RefCycles | Event::Instructions) => 1_000_003,
+            Meaning::Device(Event::Cycles | Event::RefCycles | Event::Instructions) => TIERS[0],
             Meaning::Device(
                 Event::Branches | Event::Loads | Event::Stores | Event::L1dAccesses,
-            ) => 200_003,
+            ) => 50_021,
             Meaning::Device(_) | Meaning::SomeCacheEvent => 10_007,
             Meaning::Software => 11,
         };
@@ -110,43 +119,64 @@ impl Plan {
                  without it, the profile is flat"
             );
         } else {
-            call_graph.get_or_insert(format!("dwarf,{STACK_BYTES}"));
+            call_graph.get_or_insert(format!("auto,{STACK_BYTES}"));
         }
+        // Every PMU can count cycles three times over, and only a copy of the stack is large.
+        let has_tiers = event.meaning == Meaning::Device(Event::Cycles)
+            && format != Format::PerfData
+            && call_graph.as_ref().is_some_and(|mode| mode.contains(','));
         Ok(Self {
             event,
-            period: options.period.unwrap_or(usual),
+            period: options.period.or((!has_tiers).then_some(usual)),
             call_graph: call_graph.filter(|mode| mode != "none"),
+            format,
         })
     }
 
-    fn tool(&self, format: Format) -> Tool {
-        let mut words = format!("-e {} -c {}", self.event.for_perf, self.period);
-        words.extend(
-            self.call_graph
-                .iter()
-                .map(|it| format!(" --call-graph {it}")),
-        );
-        match format {
-            // By these ids the host's perf tells the guest's files from others of the same name.
-            Format::PerfData => Tool::new(&["sample", "data", &(words + " --buildid-mmap")]),
-            _ => Tool::new(&["sample", "stacks", &(words + " -B")]),
+    fn tool(&self) -> Tool {
+        let call_graph = self.call_graph.iter();
+        let mut words: Vec<_> = call_graph.map(|it| format!("--call-graph={it}")).collect();
+        let event = &self.event.for_perf;
+        let (name, modes) = event.split_once(':').unwrap_or((event, ""));
+        match self.period {
+            Some(period) => words.push(format!("-e {event} -c {period}")),
+            None => words.extend(TIERS.iter().enumerate().map(|(tier, period)| {
+                format!("-e {name}/period={period},name=tier{tier}/{modes}")
+            })),
         }
+        let (wanted, build_ids) = match self.format {
+            // By these ids the host's perf tells the guest's files from others of the same name.
+            Format::PerfData => ("data", "--buildid-mmap"),
+            _ => ("stacks", "-B"),
+        };
+        words.push(build_ids.to_owned());
+        Tool::new(&["sample", wanted, &words.join(" ")])
+    }
+
+    /// `perf`'s name for the samples that cover the whole run, and their period.
+    fn whole(&self, results: &Results) -> (String, u64) {
+        if let Some(period) = self.period {
+            return (self.event.for_perf.clone(), period);
+        }
+        let is_off = |tier: &usize| results.take(&format!("tier{tier}-off")).is_some();
+        let tier = (0..TIERS.len() - 1).take_while(is_off).count();
+        (format!("tier{tier}"), TIERS[tier])
     }
 }
 
 /// Carries out `vpmu record`, and returns its exit status.
 pub fn run(options: &RecordOptions) -> Result<u8> {
     let (path, target) = (&options.output, options.run.target()?);
-    let format = Format::of(path)?;
     let plan = Plan::new(options, &target)?;
     stored::check("-o", path)?;
 
-    let tool = plan.tool(format);
+    let (tool, format) = (plan.tool(), plan.format);
     let outcome = match tool.run(&target, &options.run)? {
         ControlFlow::Continue(outcome) => outcome,
         ControlFlow::Break(status) => return Ok(status),
     };
-    let (name, period, status) = (&plan.event.name, grouped(plan.period), outcome.status);
+    let (recorded_as, period) = plan.whole(&tool.results);
+    let (name, period, status) = (&plan.event.name, grouped(period), outcome.status);
     let result = |name| tool.results.take(name).context("perf left no results");
     ensure!(result("finished").is_ok(), unstarted(&options.run));
     if status != 0 && path.exists() {
@@ -181,7 +211,7 @@ pub fn run(options: &RecordOptions) -> Result<u8> {
         stored::replace(path, |out| data.write(out))?;
         (data.samples, data.lost)
     } else {
-        let stacks = Stacks::read(BufReader::new(result("stacks")?), &plan.event.for_perf)?;
+        let stacks = Stacks::read(BufReader::new(result("stacks")?), &recorded_as)?;
         ensure!(stacks.samples > 0, too_short());
         let title = command_words(&options.run).join(" ");
         stored::replace(path, |out| match format {

@@ -8,13 +8,15 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use anyhow::{Context, Result, ensure};
 
 /// The files that it makes.
-const NAMES: [&str; 6] = [
+const NAMES: [&str; 8] = [
     "counts",
     "finished",
     "kallsyms",
     "perf.data",
     "refused",
     "stacks",
+    "tier0-off",
+    "tier1-off",
 ];
 /// How much of the end of standard error is kept: more than a line with a path.
 const TAIL: usize = 8192;

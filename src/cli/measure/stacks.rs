@@ -48,8 +48,10 @@ impl Stacks {
             > 0
         {
             let line = String::from_utf8_lossy(&bytes);
-            if let (Some(frame), Some((_, frames))) = (line.strip_prefix('\t'), &mut sample) {
-                frames.extend(stacks.name(frame).filter(|_| frames.len() < DEPTH_LIMIT));
+            if let Some(frame) = line.strip_prefix('\t') {
+                if let Some((_, frames)) = sample.as_mut().filter(|it| it.1.len() < DEPTH_LIMIT) {
+                    frames.extend(stacks.name(frame));
+                }
             } else {
                 stacks.add(sample.take());
                 if let Some((thread, frame)) = line.split_once(&event) {

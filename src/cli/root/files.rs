@@ -1,4 +1,4 @@
-//! The files that a guest may read: those under one folder, reached without following a link.
+//! The files that a guest may read: those of the tree and of our userland, reached without following a link.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -18,6 +18,8 @@ use rustix::io::Errno;
 
 /// The number of the top folder.
 pub const TOP: u64 = 1;
+/// The unlisted name in the top folder under which the userland is.
+pub const USERLAND: &str = ".vpmu";
 const SYSFS_MAGIC: u32 = 0x6265_6572;
 /// The most memory for the names that a guest holds on to, which is enough for a million.
 const BUDGET: usize = 256 << 20;
@@ -69,6 +71,7 @@ pub struct Entry<'a> {
 /// The tree, and what the guest knows of it. No file stays open, so there can be any number.
 pub struct Files {
     top: File,
+    userland: File,
     device: u64,
     nodes: HashMap<u64, Node>,
     numbers: HashMap<Arc<Path>, u64>,
@@ -77,7 +80,7 @@ pub struct Files {
 }
 
 impl Files {
-    pub fn new(top: File) -> io::Result<Self> {
+    pub fn new(top: File, userland: File) -> io::Result<Self> {
         let found = top.metadata()?;
         let node = Node {
             path: Path::new(".").into(),
@@ -87,6 +90,7 @@ impl Files {
         };
         Ok(Self {
             top,
+            userland,
             device: found.dev(),
             nodes: [(TOP, node)].into(),
             numbers: HashMap::new(),
@@ -221,7 +225,11 @@ impl Files {
     fn open(&self, path: &Path, flags: OFlags) -> io::Result<File> {
         let flags = flags | OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let within = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-        Ok(openat2(&self.top, path, flags, Mode::empty(), within)?.into())
+        let (start, path) = match path.strip_prefix(Path::new(".").join(USERLAND)) {
+            Ok(rest) => (&self.userland, &*Path::new(".").join(rest)),
+            Err(_) => (&self.top, path),
+        };
+        Ok(openat2(start, path, flags, Mode::empty(), within)?.into())
     }
 }
 
@@ -230,11 +238,17 @@ fn cost(path: &Path) -> usize {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use std::fs;
     use std::os::unix::fs::symlink;
 
     use super::*;
+
+    /// `top` as both the tree and the userland.
+    pub fn serving(top: impl AsRef<Path>) -> Files {
+        let [top, userland] = [(); 2].map(|()| File::open(&top).unwrap());
+        Files::new(top, userland).unwrap()
+    }
 
     /// A tree with a file, and a link to the folder above it, which has a secret.
     fn tree() -> (tempfile::TempDir, Files) {
@@ -244,8 +258,7 @@ mod tests {
         fs::write(outer.path().join("secret"), "secret").unwrap();
         fs::write(top.join("file"), "old").unwrap();
         symlink(outer.path(), top.join("link")).unwrap();
-        let files = Files::new(File::open(top).unwrap()).unwrap();
-        (outer, files)
+        (outer, serving(top))
     }
 
     #[test]
@@ -254,6 +267,9 @@ mod tests {
         for name in ["..", "../secret", "link/secret", "/etc", "", "a\0b"] {
             assert!(files.look_up(TOP, name.as_bytes()).is_err(), "{name}");
         }
+        let (userland, _) = files.look_up(TOP, USERLAND.as_bytes()).unwrap();
+        assert!(files.look_up(userland, b"file").is_ok());
+        assert!(files.look_up(userland, b"..").is_err());
         let (link, found) = files.look_up(TOP, b"link").unwrap();
         assert!(found.is_symlink());
         assert!(files.look_up(link, b"secret").is_err());
@@ -263,7 +279,7 @@ mod tests {
 
     #[test]
     fn the_hosts_processes_and_devices_cannot_be_read() {
-        let mut files = Files::new(File::open("/").unwrap()).unwrap();
+        let mut files = serving("/");
         let (proc, _) = files.look_up(TOP, b"proc").unwrap();
         assert!(files.look_up(proc, b"version").is_err());
         files.list(proc, 0, |_| panic!("it is listed")).unwrap();

@@ -211,12 +211,13 @@ fn carry_out(
 
 #[cfg(test)]
 mod tests {
-    use std::fs::{self, File};
+    use std::fs;
 
     use proptest::collection::vec;
     use proptest::prelude::*;
     use proptest::test_runner::TestRunner;
 
+    use super::super::files::tests::serving;
     use super::*;
 
     #[test]
@@ -229,7 +230,7 @@ mod tests {
         let field = prop_oneof![0..4_u32, 0..5000_u32, any::<u32>()];
         let request = (0..64_u32, 0..4_u64, any::<[bool; 2]>(), vec(field, 0..12));
         let outcome = TestRunner::deterministic().run(&vec(request, 1..40), |requests| {
-            let mut files = Files::new(File::open(&folder).unwrap()).unwrap();
+            let mut files = serving(&folder);
             files.look_up(1, b"file").unwrap();
             for (opcode, node, [big, named], fields) in requests {
                 let mut request = Reply(Vec::new(), Endianness::from_big_endian(big).unwrap());

@@ -25,6 +25,7 @@ use super::scratch;
 use crate::profile::Arch;
 pub use device::{QUEUE_SIZE, TAG};
 use files::Files;
+pub use files::USERLAND;
 
 /// TCG cannot see another process write to the guest's memory, so it would go on running code that
 /// it had translated from a page before a file was read into it. A guest that clears the page first
@@ -157,9 +158,11 @@ impl Root {
         Ok(resolved)
     }
 
-    /// Starts serving the tree. The result is QEMU's end of a vhost-user connection.
-    pub fn serve(self) -> Result<UnixStream> {
-        device::start(Files::new(self.folder)?).context("cannot serve --root")
+    /// Starts serving the tree, and the folder `userland` beside it. The result is QEMU's end of a
+    /// vhost-user connection.
+    pub fn serve(self, userland: &Path) -> Result<UnixStream> {
+        device::start(Files::new(self.folder, File::open(userland)?)?)
+            .context("cannot serve --root")
     }
 
     fn find(&self, path: &Path) -> io::Result<File> {
