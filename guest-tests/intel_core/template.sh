@@ -7,6 +7,6 @@ same model "$(awk '$1 == "model" && $2 == ":" { print $3; exit }' /proc/cpuinfo)
 logged driver "Performance Events:.* $2 events,.*Intel PMU driver"
 check_known_loop instructions:u 1% 20000000
 succeeds default-events perf stat true
-check_split split 5 cycles:u -g -c 16000057 workload split 2400000000
+check_split split 5 cycles:u -g -c 8000009 workload split 1200000000
 check_call_graph
 finish

@@ -1,5 +1,5 @@
 //! What another VMM relies on, under stock kernels in the nested rig: snapshots, and a PMU that
-//! follows the VMM's CPUID.
+//! follows the VMM's CPUID. All are slow, so by default `tests/kvm` stands in for them.
 
 use std::collections::BTreeSet;
 
@@ -17,7 +17,7 @@ fn migrates(boot: Boot, moves: &str, cycles: &str) -> Result<(), Failed> {
         "--qemu-arg=2G",
     ]);
     let steady = if cycles == "measured" { "steady" } else { "" };
-    let run = boot.run("kvm/migrate.sh", &["3000017", "450000000", steady])?;
+    let run = boot.run("kvm/migrate.sh", &["8000009", "1200000000", steady])?;
 
     // Nothing but the recording interrupts, so each move fell within it.
     run.expect_interrupt_per_sample()?;
@@ -78,13 +78,16 @@ pub fn trials() -> Vec<Trial> {
         ),
         ("apple-m1", arm64("apple-m1"), once, "measured"),
     ];
-    let usual = if full() { migrations.len() } else { 1 };
     let migration = |(name, boot, moves, cycles): (&str, Boot, &'static str, &'static str)| {
         Trial::test(format!("migrate::{name}"), move || {
             migrates(boot, moves, cycles)
         })
     };
-    let mut trials: Vec<Trial> = migrations.into_iter().take(usual).map(migration).collect();
+    let mut trials: Vec<Trial> = migrations
+        .into_iter()
+        .filter(|_| full())
+        .map(migration)
+        .collect();
 
     for (name, model, events) in [("haswell", "63", "Haswell"), ("skylake", "85", "Skylake")] {
         let boot = nested("host", "perf", "patch").options([format!("--append=vpmu.cpuid={name}")]);
