@@ -382,6 +382,9 @@ guest WILD_IDT
     iretq
 
 .Lpmi:
+    # Unlike a processor, QEMU sets RF in an NMI's frame. One that came as the #GP handler began would
+    # then return past the breakpoint there.
+    btr qword ptr [rsp + 16], 16
     push rax
     push rcx
     push rdx
