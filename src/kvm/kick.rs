@@ -16,6 +16,9 @@ use crate::source::perf::this_thread;
 
 /// Our bit of `immediate_exit`. KVM takes any, and VMMs set the lowest for kicks of their own.
 const EXIT_BIT: u8 = 0x80;
+/// How long the timer may stay armed with no deadline. A guest that stops a counter usually starts
+/// one again at once.
+const LINGER: Duration = Duration::from_millis(100);
 
 thread_local! {
     // Neither is built lazily or dropped, so the signal handler may use them.
@@ -115,17 +118,18 @@ impl Kick {
         KICKED.with(|kicked| kicked.swap(false, SeqCst))
     }
 
-    /// Makes sure of a kick by `deadline`, or stops the timer. An earlier kick does no harm, so a
-    /// deadline that moves later costs no system call.
+    /// Makes sure of a kick by `deadline`, or else that the timer stops within [`LINGER`]. An earlier
+    /// kick does no harm, so a deadline that moves later, or comes and goes, costs no system call.
     pub fn schedule(&mut self, deadline: Option<Instant>, now: Instant) -> Result<(), Error> {
         let armed_for = self.armed_for.filter(|&time| time > now);
-        let wait = match (deadline, armed_for) {
-            (None, None) => return Ok(()),
-            (Some(deadline), Some(armed_for)) if armed_for <= deadline => return Ok(()),
-            (None, Some(_)) => Duration::ZERO,
-            (Some(deadline), _) => (deadline - now).max(Duration::from_nanos(1)),
+        let Some(deadline) = deadline.or(armed_for.map(|_| now + LINGER)) else {
+            return Ok(());
         };
-        self.armed_for = deadline;
+        if armed_for.is_some_and(|time| time <= deadline) {
+            return Ok(());
+        }
+        let wait = (deadline - now).max(Duration::from_nanos(1));
+        self.armed_for = Some(deadline);
         // SAFETY: all zeros is a valid `itimerspec`, and the timer lives as long as `self`.
         check("timer_settime", unsafe {
             let mut setting: libc::itimerspec = std::mem::zeroed();

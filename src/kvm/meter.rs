@@ -126,11 +126,10 @@ impl Meter {
             ..demand
         });
         let (kicked, now) = (std::mem::take(&mut self.kicked), Instant::now());
-        let (wait, review) = match &mut self.counts {
-            Counts::Perf(source) => (None, source.meet(demands, kicked, now)),
-            Counts::RunTime(source) => (source.meet(demands), None),
+        let (wait, review, now) = match &mut self.counts {
+            Counts::Perf(source) => (None, source.meet(demands, kicked, now), Instant::now()),
+            Counts::RunTime(source) => (source.meet(demands), None, now),
         };
-        let now = Instant::now();
         if std::mem::take(&mut self.accessed) {
             self.pace.accessed(now);
         }

@@ -1,6 +1,6 @@
 //! Cycles modelled from the time that a vCPU runs, for hosts that have no counters to offer.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
@@ -14,6 +14,8 @@ const MAX_EXIT_COST: Duration = Duration::from_micros(500);
 const LOOK_INTERVAL: Duration = Duration::from_micros(997);
 /// The longest that a halted vCPU is left alone while a deadline is near.
 const MAX_NAP: Duration = Duration::from_millis(16);
+/// A thread is taken to have kept its processor through any shorter time.
+const BRIEF: Duration = Duration::from_micros(20);
 
 /// What a vCPU was doing when it was interrupted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +37,32 @@ pub enum Stop {
     Interrupted(Option<Activity>),
 }
 
+/// The calling thread's CPU time. Asking for that is a system call, and two of those would add a
+/// third to an exit, so between close readings it goes by the monotonic clock.
+#[derive(Debug, Default)]
+struct ThreadClock {
+    read_at: Option<Instant>,
+    time: Duration,
+    /// Whether the last interval was long, and so may have been shortened.
+    asked: bool,
+}
+
+impl ThreadClock {
+    /// The time at `now`, given a way to `ask` for it. What a brief sleep adds, the next long
+    /// interval gives back.
+    fn read(&mut self, now: Instant, ask: impl FnOnce() -> Duration) -> Duration {
+        (self.time, self.asked) = match self.read_at.replace(now).map(|before| now - before) {
+            Some(passed) if passed < BRIEF => (self.time + passed, false),
+            _ => (ask().max(self.time), true),
+        };
+        self.time
+    }
+
+    fn now(&mut self) -> Duration {
+        self.read(Instant::now(), thread_time)
+    }
+}
+
 /// One vCPU's run time as cycles. It belongs to that vCPU's thread.
 ///
 /// Only the thread's CPU time inside the hypervisor's run call counts, less the cost of the exit
@@ -48,6 +76,7 @@ pub struct RunTime {
     counting: bool,
     /// Whether some counter tells user from kernel.
     splitting: bool,
+    clock: ThreadClock,
     entered: Option<Duration>,
     in_user: bool,
     user: Duration,
@@ -65,6 +94,7 @@ impl RunTime {
             calibration_runs: CALIBRATION_RUNS,
             counting: false,
             splitting: false,
+            clock: ThreadClock::default(),
             entered: None,
             in_user: false,
             user: Duration::ZERO,
@@ -104,20 +134,25 @@ impl RunTime {
     pub fn enter(&mut self) {
         if self.counting || self.calibration_runs > 0 {
             self.calibration_runs = self.calibration_runs.saturating_sub(1);
-            self.entered = Some(thread_time());
+            self.entered = Some(self.clock.now());
         }
     }
 
     /// The vCPU has stopped. Returns how long it ran, to be passed to [`RunTime::account`].
     pub fn leave(&mut self) -> Option<Duration> {
         let entered = self.entered.take()?;
-        Some(thread_time().saturating_sub(entered))
+        Some(self.clock.now().saturating_sub(entered))
     }
 
     /// Counts a run that took `spent`.
     pub fn account(&mut self, spent: Duration, stop: Stop) {
         if stop == Stop::Exit {
-            self.exit_cost = self.exit_cost.min(spent);
+            let least = if self.clock.asked {
+                BRIEF
+            } else {
+                Duration::ZERO
+            };
+            self.exit_cost = self.exit_cost.min(spent.max(least));
         }
         let ran = spent.saturating_sub(self.exit_cost);
         self.until_look = self.until_look.saturating_sub(ran);
@@ -204,6 +239,15 @@ mod tests {
         assert_eq!(source.total(cycles(Modes::USER)), 4_000_000);
         assert_eq!(source.total(cycles(Modes::KERNEL)), 2_000_000);
         assert_eq!(source.total(cycles(Modes::all())), 6_000_000);
+    }
+
+    #[test]
+    fn the_clock_asks_only_after_a_long_interval_and_never_runs_backwards() {
+        let (mut clock, start) = (ThreadClock::default(), Instant::now());
+        assert_eq!(clock.read(start, || MS), MS);
+        assert_eq!(clock.read(start + EXIT, || unreachable!()), MS + EXIT);
+        assert_eq!(clock.read(start + MS, || MS), MS + EXIT);
+        assert_eq!(clock.read(start + 9 * MS, || 2 * MS), 2 * MS);
     }
 
     #[test]
