@@ -1,4 +1,9 @@
-//! The time of a register access inside the device, and what the rules add.
+//! The time of a register access inside the device, what the rules add, and what the KVM adapter
+//! costs on this machine's own `/dev/kvm`.
+
+#[cfg(all(feature = "kvm", feature = "vm-memory", target_arch = "x86_64"))]
+#[path = "device/adapter.rs"]
+mod adapter;
 
 use std::hint::black_box;
 use std::sync::Arc;
@@ -113,4 +118,6 @@ fn main() {
         pmu.wrmsr(black_box(0xc000_0301), (round & 1) * 0x3f, source)
     });
     time_rules();
+    #[cfg(all(feature = "kvm", feature = "vm-memory", target_arch = "x86_64"))]
+    adapter::section();
 }
