@@ -5,6 +5,7 @@
 
 mod apic;
 mod decode;
+mod injection;
 mod rdpmc;
 mod registers;
 
@@ -22,6 +23,7 @@ use crate::profile::{Arch, Profile};
 use crate::source::tcg;
 use apic::Apic;
 use decode::{Hook, Kind};
+use injection::Injection;
 use rdpmc::{Answer, Unwinder};
 use registers::{Registers, low};
 
@@ -60,6 +62,7 @@ struct Vmrun {
     vmcb: u64,
     host_rip: u64,
     host_cr3: u64,
+    injection: Injection,
 }
 
 /// Fits `profile` to what TCG can count, and builds the devices that its vCPUs share.
@@ -187,8 +190,10 @@ impl X86 {
             Kind::Vmrun => {
                 // Inside a block RIP lags, but stays in the page.
                 let host_rip = (cpu.get(registers.rip) & !PAGE_OFFSET).wrapping_add(next);
+                let vmcb = cpu.get(registers.rax);
                 self.vmrun = Some(Vmrun {
-                    vmcb: cpu.get(registers.rax),
+                    vmcb,
+                    injection: Injection::of(cpu, vmcb),
                     host_rip,
                     host_cr3: cpu.get(registers.cr3),
                 });
@@ -310,6 +315,9 @@ impl X86 {
                 && vmrun.host_cr3 == cpu.get(registers.cr3)
         };
         self.vmrun.take_if(at_vmrun);
+        if let Some(vmrun) = &mut self.vmrun {
+            vmrun.injection.delivered(cpu, &registers, from);
+        }
         self.finish(cpu, from);
         context.interrupted(from, faulted);
     }
@@ -385,7 +393,10 @@ impl Target for X86 {
                 context.interrupted(rip, !ASYNCHRONOUS_EXITS.contains(&exit));
             }
         }
-        self.unwinder.unwind(context.cpu, &self.registers)
+        let nested = (self.vmrun.as_mut())
+            .map(|vmrun| vmrun.injection.landing(context.cpu, &self.registers));
+        let jump = nested.filter(|flow| *flow != Flow::Continue);
+        jump.unwrap_or_else(|| self.unwinder.unwind(context.cpu, &self.registers))
     }
 
     fn discontinuity(&mut self, context: &mut Context, kind: Discontinuity, from: u64) {
