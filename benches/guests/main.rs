@@ -5,8 +5,11 @@ mod arm64;
 mod cache;
 #[path = "../../tests/guests/cachegrind.rs"]
 mod cachegrind;
+#[path = "../../tests/guests/cloud.rs"]
+mod cloud;
 #[path = "../../tests/guests/harness.rs"]
 mod harness;
+mod in_kernel;
 mod profiling;
 mod startup;
 mod suite;
@@ -63,6 +66,7 @@ const SECTIONS: &[Section] = &[
     ("stat-peer", profiling::cachegrind),
     ("suite", suite::section),
     ("cache", cache::section),
+    ("in-kernel", in_kernel::section),
     ("amd-zen4", || {
         overhead(
             "x86_64",

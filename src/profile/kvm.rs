@@ -26,6 +26,8 @@ pub struct KvmSettings {
     pub broker: Option<PathBuf>,
     /// The events that the guest may count. See [`KvmSettings::allows`] for the default.
     pub events: Option<BTreeSet<Event>>,
+    /// Whether the guest keeps KVM's own PMU, to be compared with. The reference VMM heeds it.
+    pub in_kernel: bool,
 }
 
 impl KvmSettings {
@@ -46,6 +48,7 @@ impl Default for KvmSettings {
             max_interrupt_rate: const { NonZeroU32::new(10_000).unwrap() },
             broker: None,
             events: None,
+            in_kernel: false,
         }
     }
 }

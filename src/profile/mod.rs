@@ -218,6 +218,9 @@ impl Profile {
                 "is missing; set it, or name a built-in profile in `extends`".into(),
             ));
         }
+        if self.kvm.in_kernel && self.kind != Kind::None {
+            return Err(("kvm.in_kernel", "belongs only in the profile `none`".into()));
+        }
         self.cache.check()?;
         if self.x86 != x86::Config::default() && !(described && self.arch == Some(Arch::X86_64)) {
             return Err((

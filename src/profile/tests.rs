@@ -103,6 +103,20 @@ fn unreadable_file_names_the_cause() {
 }
 
 #[test]
+fn l3_misses_are_withheld_unless_they_are_named() {
+    let allowed = |overrides: &[String]| {
+        let settings = Profile::load("host", overrides).unwrap().kvm;
+        [Event::Cycles, Event::L3Misses].map(|event| settings.allows(event))
+    };
+    assert_eq!(allowed(&[]), [true, false]);
+    assert_eq!(allowed(&["kvm.events=['l3-misses']".into()]), [false, true]);
+    let unknown = Profile::load("host", &["kvm.events=['l4-misses']".into()]);
+    assert_refused(unknown, &["kvm.events", "l3-misses"]);
+    let both = Profile::load("host", &["kvm.in_kernel=true".into()]);
+    assert_refused(both, &["kvm.in_kernel", "`none`"]);
+}
+
+#[test]
 fn overrides_apply_in_order_and_are_checked() {
     let load = |overrides: &[&str]| {
         Profile::load(

@@ -3,8 +3,10 @@
 
 mod arm64;
 mod arm64_kvm;
+mod broker;
 mod cache;
 mod cachegrind;
+mod cloud;
 mod embedding;
 mod faults;
 mod harness;
@@ -24,6 +26,7 @@ fn main() {
     let trials = [
         arm64::trials(),
         arm64_kvm::trials(),
+        broker::trials(),
         cache::trials(),
         embedding::trials(),
         faults::trials(),

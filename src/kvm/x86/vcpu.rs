@@ -52,7 +52,7 @@ impl VcpuPmu {
         let mut amended = given.clone();
         cpuid::amend(config, topology, &mut amended);
         // A restored vCPU's CPUID announces the PMU already.
-        if amended != given {
+        if amended != given && !machine.settings.in_kernel {
             cpuid::set(&vcpu, &amended)?;
         }
 

@@ -52,6 +52,14 @@ pub(super) fn build(
     let platform = create_platform(kvm, vm)?;
 
     let claim = Claim::new(kvm, vm)?;
+    if config.profile.kvm.in_kernel {
+        // With no flag, this turns KVM's own PMU on again.
+        let cap = kvm_bindings::kvm_enable_cap {
+            cap: kvm_bindings::KVM_CAP_PMU_CAPABILITY,
+            ..Default::default()
+        };
+        vm.enable_cap(&cap).context("turning on KVM's own PMU")?;
+    }
     let create = |index: u8| {
         let mut cpuid = cpuid::for_vcpu(kvm, index, cpus)?;
         if let Some(template) = config.cpuid_template {
