@@ -9,7 +9,7 @@ use std::time::Duration;
 use libtest_mimic::{Failed, Trial};
 use vpmu::check::{Entry, Hex, Record};
 
-use crate::harness::{Boot, VPMU, ensure};
+use crate::harness::{Boot, KERNELS, VPMU, ensure, matrix};
 
 fn throttled(kernel: &str) -> Boot {
     let options = ["--strict", "--set=s390.sampling.max_interval=45000"];
@@ -137,8 +137,16 @@ fn break_on_holds_the_guest_for_gdb() -> Result<(), Failed> {
     Ok(())
 }
 
+/// The harness fails a run that has an `error` finding.
+fn no_false_alarms(boot: Boot) -> Result<(), Failed> {
+    let run = boot.run("repeats.sh", &["20"])?;
+    let interrupts = run.reported("/interrupts/delivered")?;
+    ensure!(interrupts > 0, "nothing was sampled: {}", run.report);
+    Ok(())
+}
+
 pub fn trials() -> Vec<Trial> {
-    vec![
+    let mut trials = vec![
         Trial::test(
             "rules::interval_bug_is_named_and_traced",
             interval_bug_is_named_and_traced,
@@ -151,5 +159,19 @@ pub fn trials() -> Vec<Trial> {
             "rules::break_on_holds_the_guest_for_gdb",
             break_on_holds_the_guest_for_gdb,
         ),
-    ]
+    ];
+    for (arch, pmu, kernels) in [
+        ("x86_64", "amd-zen2", &KERNELS[..]),
+        ("x86_64", "amd-zen4", &KERNELS),
+        ("x86_64", "intel-arch", &KERNELS),
+        ("aarch64", "arm-pmuv3", &KERNELS),
+        ("aarch64", "apple-m1", &KERNELS[1..2]),
+        ("aarch64", "apple-m2", &KERNELS[1..2]),
+        ("s390x", "s390-z15", &KERNELS[..2]),
+    ] {
+        let name = format!("rules::no_false_alarms::{pmu}");
+        let all = matrix(&name, &Boot::new(arch, pmu), kernels, &[], no_false_alarms);
+        trials.extend(all.into_iter().filter(|it| it.name().ends_with("2-vcpu")));
+    }
+    trials
 }
