@@ -8,50 +8,47 @@ use vpmu::profile::Profile;
 
 use crate::cachegrind::cachegrind;
 use crate::harness::Boot;
-use crate::timing::{JOBS, Mode, Times, rounds, row};
+use crate::timing::{rounds, row};
+use crate::turns::{Contender, Guest, JOBS, Times};
 
 const PMU: &str = "amd-zen4";
 const WRAPPER: &str = "perf stat -o stat.txt -e cache-misses";
+/// Enough for Cachegrind's own start to matter little.
+const LINES: u32 = 40_000;
 
-fn cachegrind_microseconds(job: &str, folder: &Path) -> Result<u64, Failed> {
-    let start = Instant::now();
-    cachegrind(job, folder, &Profile::load(PMU, &[])?.cache)?;
-    Ok(start.elapsed().as_micros().try_into()?)
+/// Cachegrind, on a folder with a guest's programs and their input.
+struct Cachegrind<'a>(&'a Path);
+
+impl Contender for Cachegrind<'_> {
+    fn time(&mut self, job: &str) -> Result<f64, Failed> {
+        let start = Instant::now();
+        cachegrind(job, self.0, &Profile::load(PMU, &[])?.cache)?;
+        Ok(start.elapsed().as_secs_f64())
+    }
 }
 
 pub fn section() -> Result<(), Failed> {
     let out = tempfile::tempdir()?;
-    let boot = |pmu| Boot::new("x86_64", pmu);
-    let exporting = boot(PMU).options([
-        "--package",
-        "xz-utils",
-        "--out",
-        &out.path().to_string_lossy(),
-    ]);
-    let (mut none, mut ours, mut peer) = (Times::default(), Times::default(), Times::default());
-    let [mut our_xz, mut peer_xz] = [u64::MAX; 2];
-    for _ in 0..rounds() {
-        none.measure(&boot("none"), &[&Mode::new("plain", "")])?;
-        ours.measure(&boot(PMU), &[&Mode::new("model", WRAPPER)])?;
-        let xz = exporting
-            .clone()
-            .cpus(2)
-            .run("bench.sh", &["2", "1", "xz", &format!("model={WRAPPER}")])?;
-        our_xz = xz.facts("model-xz").into_iter().fold(our_xz, u64::min);
-        peer_xz = peer_xz.min(cachegrind_microseconds("xz", out.path())?);
-        for job in JOBS {
-            peer.record("peer", job, cachegrind_microseconds(job, out.path())?);
-        }
-    }
-    let (ratio, detail) = ours.ratio("model", &none, "plain");
+    let boot = |pmu| Boot::new("x86_64", pmu).options(["--package", "xz-utils"]);
+    let exporting = boot("none").options(["--out", &out.path().to_string_lossy()]);
+    drop(Guest::start(&exporting, LINES, 1, "")?);
+    let peer = &mut Cachegrind(out.path());
+
+    let none = &mut Guest::start(&boot("none"), LINES, 1, "")?;
+    let ours = &mut Guest::start(&boot(PMU), LINES, 1, WRAPPER)?;
+    let times = Times::measure(&mut [none, ours, peer], &JOBS, rounds())?;
+    let (ratio, detail) = times.ratio(1, 0);
     row("cache model", ratio, ..=1.75, &detail);
-    let (ratio, detail) = peer.ratio("peer", &ours, "model");
+    let (ratio, detail) = times.ratio(2, 1);
     row("Cachegrind to the model, one thread", ratio, 1.5.., &detail);
+
+    let ours = &mut Guest::start(&boot(PMU).cpus(2), LINES, 1, WRAPPER)?;
+    let (ratio, detail) = Times::measure(&mut [ours, peer], &["xz"], rounds())?.ratio(1, 0);
     row(
         "Cachegrind to the model, two threads",
-        peer_xz as f64 / our_xz as f64,
+        ratio,
         2.5..,
-        "xz -T2",
+        &detail,
     );
     Ok(())
 }

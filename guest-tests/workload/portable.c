@@ -125,13 +125,6 @@ JOB(reboot)
 	return reboot(RB_AUTOBOOT);
 }
 
-/* now: the monotonic clock in microseconds. */
-JOB(now)
-{
-	printf("%lu\n", microseconds(CLOCK_MONOTONIC));
-	return 0;
-}
-
 /* text LINES: the same lines of made-up words each time, as input for real programs. */
 JOB(text)
 {
