@@ -94,6 +94,7 @@ fn bare(folder: &str, pmu: &[&str], machine: &str) -> Result<(), Failed> {
 
 fn kernel_builder_names_missing_tools() -> Result<(), Failed> {
     let nothing = tempfile::tempdir()?;
+    std::os::unix::fs::symlink("/usr/bin/gpgv", nothing.path().join("gpgv"))?;
     let output = Command::new(VPMU)
         .args(["fetch", "--pmu", "apple-m1"])
         .envs(["PATH", "VPMU_CACHE_DIR"].map(|name| (name, nothing.path())))
