@@ -5,8 +5,11 @@
 
 # check_pqos INTERFACE MASK WAYS: a core whose class has that mask fills that many ways of 1 MiB.
 check_pqos() {
-	succeeds "$1-allocates" pqos "--iface=$1" -e "llc:1=$2" -a "core:1=$LAST_CPU"
-	same "$1-shows-the-mask" "$(pqos "--iface=$1" -s | grep -c "L3CA COS1 => MASK $2\$")" 1
+	# pqos cannot parse a list of cores where there is only one, so that core stays in class 0.
+	class=0 move=
+	[ "$LAST_CPU" = 0 ] || class=1 move=--alloc-assoc=core:1=$LAST_CPU
+	succeeds "$1-allocates" pqos "--iface=$1" -e "llc:$class=$2" ${move:+"$move"}
+	same "$1-shows-the-mask" "$(pqos "--iface=$1" -s | grep -c "L3CA COS$class => MASK $2\$")" 1
 	taskset -c "$LAST_CPU" workload sweep 24576 1000000 &
 	succeeds "$1-monitors" pqos "--iface=$1" -m "llc:$LAST_CPU;mbl:$LAST_CPU" -t 3 -u csv -o pqos.csv
 	kill $!
