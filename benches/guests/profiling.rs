@@ -54,7 +54,7 @@ pub fn start() -> Result<(), Failed> {
     let (mut first, mut whole, mut plain) = (f64::MAX, f64::MAX, f64::MAX);
     for _ in 0..3 * rounds() {
         let start = Instant::now();
-        let mut stat = command(folder.path(), "vpmu stat --root host ./workload now");
+        let mut stat = command(folder.path(), "vpmu stat --root host ./workload text 1");
         let mut stat = stat.stderr(Stdio::piped()).spawn()?;
         let mut said = stat.stderr.take().ok_or("it has no standard error")?;
         said.read_exact(&mut [0])?;
