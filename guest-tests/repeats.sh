@@ -12,11 +12,11 @@ mount -t resctrl resctrl /sys/fs/resctrl 2>/dev/null
 # shellcheck disable=SC2317 # `succeeds` calls it
 round() {
 	set -e
-	if mkdir $group 2>/dev/null; then
-		echo 0 >$group/tasks
+	if mkdir "$group" 2>/dev/null; then
+		echo 0 >"$group"/tasks
 		workload sweep 1024 1
-		cat $group/mon_data/*/* >/dev/null
-		rmdir $group
+		cat "$group"/mon_data/*/* >/dev/null
+		rmdir "$group"
 	fi
 	job="workload loop 3000000 & taskset 2 workload faults 500; wait; echo 0 >$online; echo 1 >$online"
 	perf stat -a -o count.txt -e "$events" sh -c "$job"
