@@ -106,6 +106,20 @@ check_faults() {
 	near faulting-loop "$(growth "$1" faults 10000 30000)" $((LOOP_INSTRUCTIONS * 20000)) 100
 }
 
+# kernel_share COMMAND...: the percentage of its cycles that are the kernel's.
+kernel_share() {
+	count cycles:u,cycles:k "$@" | paste -s | awk '{ print 100 * $2 / ($1 + $2) }'
+}
+
+# check_kernel_share: of a job that is half system time. In the nested rig the timer's ticks take a
+# good part of the other half, unseen by the job, so a job that makes no system call measures them.
+check_kernel_share() {
+	ticks=$(kernel_share workload loop 1000000000)
+	near user-job-kernel-share "$ticks" 0 35
+	near kernel-share "$(kernel_share sh -c 'workload half_system 10000 >truth.txt')" \
+		"$(awk -v ticks="$ticks" '{ print $1 + (100 - $1) * ticks / 100 }' truth.txt)" 10
+}
+
 # record NAME EVENT PERF-RECORD-ARGUMENT...: samples into perf.data with the hardware event,
 # which perf would silently replace with a software clock if it could not have it.
 record() {

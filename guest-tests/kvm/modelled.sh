@@ -4,10 +4,8 @@
 . /guest-tests/kvm/lib.sh
 
 check_amd_registers "$1"
-# shellcheck disable=SC2046 # three numbers
-set -- $(count cycles:u,cycles:k,instructions sh -c 'workload half_system 10000 >truth.txt')
-near kernel-share "$(awk -v user="$1" -v kernel="$2" 'BEGIN { print 100 * kernel / (user + kernel) }')" "$(cat truth.txt)" 10
-same instructions-stay-still "$3" 0
+check_kernel_share
+same instructions-stay-still "$(count instructions true)" 0
 same user-rdpmc-stays-still "$(workload rdpmc 1000)" 0
 check_rdpmc_faults
 

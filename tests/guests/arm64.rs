@@ -153,7 +153,7 @@ pub fn trials() -> Vec<Trial> {
         "arm-pmuv3::v3.0-gicv2",
         &oldest,
         &["6.1"],
-        &[("6.1", 2)],
+        &[],
         pmuv3,
     ));
     trials.extend(matrix(

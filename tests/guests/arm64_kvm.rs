@@ -32,7 +32,7 @@ fn measured(boot: Boot) -> Result<(), Failed> {
 }
 
 fn modelled(boot: Boot) -> Result<(), Failed> {
-    let run = warning(boot.alone(true)).run("arm64_kvm/modelled.sh", &[])?;
+    let run = warning(boot).run("arm64_kvm/modelled.sh", &[])?;
     run.expect_interrupt_per_sample()?;
     run.expect_provenance("cycles", "modelled")
 }
@@ -94,7 +94,7 @@ pub fn trials() -> Vec<Trial> {
             "arm64-kvm::none",
             &nested("none"),
             &["6.12"],
-            &[("6.12", 1)],
+            &[],
             none_on_a_host_with_a_pmu,
         ),
         matrix(

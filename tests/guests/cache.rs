@@ -46,6 +46,7 @@ fn misses_agree_with_cachegrind() -> Result<(), Failed> {
 }
 
 /// Each case is an event, the KiB swept, whether by writes, and the percentage of lines that count.
+/// A buffer that is to hit must be well under the level's size, because chance picks its pages' sets.
 fn sweeps(arch: &'static str, pmu: &'static str, cases: &'static [&str]) -> Trial {
     Trial::test(
         format!("cache::{pmu}::sweeps_miss_the_levels_that_they_outgrow"),
@@ -68,7 +69,7 @@ pub fn trials() -> Vec<Trial> {
                 "L1-dcache-loads:16:0:100",
                 "L1-dcache-load-misses:256:0:100",
                 "cache-references:256:0:100",
-                "cache-misses:256:0:0",
+                "cache-misses:128:0:0",
                 "cache-misses:4096:0:100",
             ],
         ),
@@ -90,7 +91,7 @@ pub fn trials() -> Vec<Trial> {
             "arm-pmuv3",
             &[
                 "cache-references:32:0:100",
-                "cache-misses:32:0:0",
+                "cache-misses:16:0:0",
                 "cache-misses:512:0:100",
                 "r43:512:0:0",
                 "r43:512:1:100",

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{LazyLock, Mutex, RwLock};
+use std::sync::{LazyLock, Mutex};
 use std::{env, fs};
 
 use libtest_mimic::{Failed, Trial};
@@ -14,8 +14,6 @@ use serde_json::Value;
 
 pub const VPMU: &str = env!("CARGO_BIN_EXE_vpmu");
 pub const KERNELS: [&str; 3] = ["6.1", "6.12", "latest"];
-/// Each running guest shares this, unless it has to be alone on the host.
-pub static HOST: RwLock<()> = RwLock::new(());
 
 /// Fails the trial with a formatted message unless the condition holds.
 macro_rules! ensure {
@@ -102,7 +100,6 @@ pub struct Boot {
     pub kernel: String,
     pub cpus: u32,
     options: Vec<String>,
-    alone: bool,
 }
 
 impl Boot {
@@ -113,7 +110,6 @@ impl Boot {
             kernel: String::new(),
             cpus: 1,
             options: Vec::new(),
-            alone: false,
         }
     }
 
@@ -126,11 +122,6 @@ impl Boot {
 
     pub fn cpus(self, cpus: u32) -> Self {
         Self { cpus, ..self }
-    }
-
-    /// Keeps other trials' guests off the host, for a check that goes by the clock.
-    pub fn alone(self, alone: bool) -> Self {
-        Self { alone, ..self }
     }
 
     /// Adds options of `vpmu run`.
@@ -181,10 +172,6 @@ impl Boot {
 
     /// Runs a script, whatever comes of it.
     pub fn attempt(&self, script: &str, arguments: &[&str]) -> Result<Run, Failed> {
-        let _turn = (
-            self.alone.then(|| HOST.write()),
-            (!self.alone).then(|| HOST.read()),
-        );
         let report = tempfile::Builder::new().suffix(".json").tempfile()?;
         let boot = self
             .clone()

@@ -117,9 +117,7 @@ pub fn trials() -> Vec<Trial> {
     let cells = if full() { CELLS.len() } else { USUAL_CELLS };
     for &(kernel, cpus, pmu, source, rdpmc, argument) in &CELLS[..cells] {
         let boot = nested(pmu, source, rdpmc).kernel(kernel).cpus(cpus);
-        let boot = boot
-            .options(["--append", argument])
-            .alone(source == "runtime");
+        let boot = boot.options(["--append", argument]);
         let name = format!("kvm::{pmu}::linux-{kernel}::{cpus}-vcpu::{source}::{rdpmc}");
         trials.push(Trial::test(name, move || amd_core(&boot, source)));
     }

@@ -8,7 +8,7 @@ use libtest_mimic::{Failed, Trial};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::harness::{HOST, KERNELS, VPMU, ensure, full, show, workload};
+use crate::harness::{KERNELS, VPMU, ensure, full, show, workload};
 
 /// A folder to work in, with the workload for some architecture as `./workload`.
 struct Desk(TempDir);
@@ -30,7 +30,6 @@ impl Desk {
 
     /// Runs `program` with these words. It must exit with `status`. Returns its output and error.
     fn run(&self, program: &str, words: &str, status: i32) -> Result<[String; 2], Failed> {
-        let _turn = HOST.read();
         let mut command = Command::new(program);
         command.args(words.split(' ')).current_dir(&self.0);
         let output = command.stdin(Stdio::null()).output()?;

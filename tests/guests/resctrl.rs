@@ -75,7 +75,7 @@ pub fn trials() -> Vec<Trial> {
         "resctrl::kvm::intel-arch",
         &nested("intel-arch", "perf", "patch"),
         &KERNELS,
-        &[("6.12", 2)],
+        &[("6.1", 1)],
         |boot| on_kvm(boot, "perf", "modelled"),
     ));
     if full() {
