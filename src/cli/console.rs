@@ -1,6 +1,13 @@
 //! Watching the guest's console for a kernel in trouble.
 
 use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context, Result};
+
+use super::transport;
 
 /// How much of a line is kept.
 const LINE_LIMIT: usize = 512;
@@ -71,6 +78,28 @@ impl Log {
             self.tail.pop_front();
         }
         self.tail.push_back(line);
+    }
+}
+
+/// Reads a console to its end. It is copied to `file`, and with `show` to standard output.
+pub fn watch(port: UnixStream, mut file: Option<File>, show: bool) -> Result<Log> {
+    let mut log = Log::default();
+    let mut buffer = [0; 4096];
+    loop {
+        let count = transport::read_port(&port, &mut buffer);
+        let text = &buffer[..count];
+        if text.is_empty() {
+            return Ok(log);
+        }
+        log.push(text);
+        if let Some(file) = &mut file {
+            let lines: Vec<_> = text.iter().copied().filter(|&byte| byte != b'\r').collect();
+            file.write_all(&lines).context("cannot write --console")?;
+        }
+        if show {
+            io::stdout().write_all(text)?;
+            io::stdout().flush()?;
+        }
     }
 }
 

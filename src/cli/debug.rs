@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use strum::VariantArray;
 
-use super::note;
+use super::output::note;
 use crate::check::{Finding, Rule};
 use crate::profile::Profile;
 

@@ -11,8 +11,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use rustix::io::{FdFlags, fcntl_setfd};
 
-use super::note;
 use super::options::RunOptions;
+use super::output::note;
 
 /// The most standard input that a run takes. It travels in the initramfs.
 const INPUT_LIMIT: u64 = 256 << 20;

@@ -2,7 +2,7 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::run::Report;
+use super::report::Report;
 use super::symbols::Symbols;
 use super::timeline::{Lane, Timeline, Track};
 use crate::check::{Entry, Finding, Hex, Record, Severity};

@@ -7,41 +7,40 @@ mod cross;
 mod debian;
 mod debug;
 mod deterministic;
+mod doctor;
+mod fetch;
+mod fragments;
+mod host;
 mod html;
 mod image;
-mod info;
+mod list;
 mod manual;
 mod measure;
 mod options;
 mod outbox;
+mod output;
+mod report;
 mod root;
 mod run;
 mod scratch;
 mod serve;
 mod session;
+mod status;
 mod stored;
 mod symbols;
+mod target;
 mod test;
 mod timeline;
+mod tool;
 mod trace;
 mod transport;
 
-use std::fmt::Display;
-use std::io::{self, Write};
-use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::profile::Arch;
-
-/// The exit status when the guest kernel oopsed or panicked, or `--strict` objects.
-const GUEST_CRASHED: u8 = 123;
-/// The exit status when time ran out.
-const TIMED_OUT: u8 = 124;
-/// The exit status when `vpmu` could not do the job. `git bisect run` reads it as "skip".
-const FAILED: u8 = 125;
+use output::{note, print};
+use status::FAILED;
 
 /// Run stock Linux and perf on a virtual PMU.
 #[derive(Parser)]
@@ -62,11 +61,11 @@ enum Command {
     /// Test a kernel's PMU drivers, with and without faults.
     Test(test::TestOptions),
     /// Print the config fragment that a kernel needs to run here.
-    Kconfig(info::Kconfig),
+    Kconfig(fragments::Kconfig),
     /// Download what `run` would need with the same options, and pin it with --lock.
-    Fetch(info::Fetch),
+    Fetch(fetch::Fetch),
     /// List the built-in profiles, a profile's events, the faults or the rules.
-    List(info::List),
+    List(list::List),
     /// Print what to add to your own QEMU command line.
     QemuArgs(options::PmuOptions),
     /// Run the broker, which gives jailed VMMs the host's counters and cache monitoring.
@@ -104,10 +103,10 @@ pub fn main() -> ExitCode {
         Command::Kconfig(kconfig) => kconfig.text().and_then(print),
         Command::Fetch(fetch) => fetch.text().and_then(print),
         Command::List(list) => list.text().and_then(print),
-        Command::QemuArgs(options) => info::qemu_args(&options).and_then(print),
+        Command::QemuArgs(options) => fragments::qemu_args(&options).and_then(print),
         Command::Serve(options) => options.run(),
         Command::NestedRig => crate::rig::main(),
-        Command::Doctor => info::doctor().and_then(print),
+        Command::Doctor => doctor::text().and_then(print),
         Command::Completions(completions) => completions.text(Cli::command()).and_then(print),
         Command::Man => manual::page(Cli::command()).and_then(print),
     };
@@ -115,61 +114,4 @@ pub fn main() -> ExitCode {
         note(format_args!("{error:#}"));
         FAILED
     }))
-}
-
-fn print(text: String) -> Result<u8> {
-    match writeln!(io::stdout(), "{}", text.trim_end()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(0),
-    }
-}
-
-/// Tells the user something on standard error.
-fn note(message: impl Display) {
-    let _ = writeln!(io::stderr(), "vpmu: {}", printable(&message.to_string()));
-}
-
-/// `message` with its control characters escaped, so that a guest's text cannot drive the terminal.
-fn printable(message: &str) -> String {
-    let mut text = String::new();
-    for c in message.chars() {
-        match c {
-            _ if c.is_control() && c != '\n' && c != '\t' => text.extend(c.escape_default()),
-            _ => text.push(c),
-        }
-    }
-    text
-}
-
-/// Finds out before a long run that the file for `option` has no folder to go in.
-fn check_destination(option: &str, path: &Path) -> Result<()> {
-    let has_folder = std::path::absolute(path)?
-        .parent()
-        .is_some_and(Path::is_dir);
-    ensure!(
-        has_folder,
-        "the folder for {option} {} does not exist",
-        path.display()
-    );
-    Ok(())
-}
-
-fn host_arch() -> Result<Arch> {
-    let name = std::env::consts::ARCH;
-    name.parse()
-        .ok()
-        .with_context(|| format!("{name} hosts are not supported"))
-}
-
-/// `word` as one shell word, whatever its bytes.
-fn quote(word: &[u8]) -> Vec<u8> {
-    if !word.is_empty()
-        && word
-            .iter()
-            .all(|byte| byte.is_ascii_alphanumeric() || b"-_./=,".contains(byte))
-    {
-        return word.to_vec();
-    }
-    let pieces: Vec<_> = word.split(|&byte| byte == b'\'').collect();
-    [b"'", &pieces.join(&br"'\''"[..])[..], b"'"].concat()
 }

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use tar::EntryType;
 
-use super::note;
+use super::output::note;
 
 /// How many refused members are named.
 const NAMED: usize = 10;

@@ -5,24 +5,25 @@ use std::io::{self, IsTerminal};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, Serialize};
 
 use super::backend::{self, Launch};
 use super::cache::Cache;
 use super::console::Log;
+use super::image::Images;
 use super::image::initramfs::Overlay;
 use super::image::qemu::Qemu;
-use super::image::{Images, Version};
-use super::measure::Tool;
-use super::options::{RunOptions, Target};
+use super::options::RunOptions;
+use super::output::note;
+use super::report::Report;
 use super::session::{End, Session};
-use super::symbols::Symbols;
-use super::timeline::Timeline;
+use super::status::{GUEST_CRASHED, TIMED_OUT};
+use super::target::Target;
+use super::tool::Tool;
 use super::trace::Tracer;
 use super::transport::Protocol;
-use super::{GUEST_CRASHED, TIMED_OUT, debug, deterministic, html, note};
-use crate::check::{self, Finding, Severity};
-use crate::device::{self, Provenance};
+use super::{debug, deterministic, html, stored};
+use crate::check::{self, Severity};
+use crate::device::Provenance;
 
 /// The memory that a guest gets by default, beyond what its files need.
 const FREE_MEMORY: u64 = 384 << 20;
@@ -35,26 +36,6 @@ const MEMORY_STEP: u64 = 128 << 20;
 
 /// Kernels silently cut their command line at 2048 bytes, and some of those are ours.
 const APPEND_LIMIT: usize = 1536;
-
-/// What `--report` writes.
-#[derive(Deserialize, Serialize)]
-pub struct Report {
-    /// The version of `vpmu`.
-    pub version: String,
-    /// The Debian packages that the run used.
-    pub packages: Vec<Version>,
-    /// What the devices did.
-    #[serde(flatten)]
-    pub device: device::Report,
-    /// Where the guest's driver broke a rule.
-    pub findings: Vec<Finding>,
-    /// The guest's functions around those places.
-    #[serde(skip)]
-    pub symbols: Symbols,
-    /// What the trace showed, if the report is to be a page.
-    #[serde(skip)]
-    pub timeline: Option<Timeline>,
-}
 
 /// How a run went.
 pub struct Outcome {
@@ -88,7 +69,7 @@ pub fn run_with(target: &Target, options: &RunOptions, tool: Option<&Tool>) -> R
         "--append takes at most {APPEND_LIMIT} bytes in all"
     );
     if let Some(path) = &options.report {
-        super::check_destination("--report", path)?;
+        stored::check_folder("--report", path)?;
     }
 
     let outcome = execute(target, options, tool)?;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::Args;
 
-use super::note;
+use super::output::note;
 use crate::broker::{Access, Broker, MAX_RMIDS, Policy};
 use crate::device::Event;
 use crate::source::host_events::EVENTS;

@@ -15,11 +15,12 @@ use rustix::termios::{self, OptionalActions, Termios};
 use signal_hook::consts::{SIGINT, SIGPIPE, SIGTERM};
 
 use super::backend::Machine;
-use super::console::Log;
-use super::measure::results::{Overheard, Results};
+use super::console::{self, Log};
+use super::outbox;
+use super::output::note;
 use super::symbols::Symbols;
+use super::tool::{Overheard, Results};
 use super::transport::{self, Ports, Protocol};
-use super::{note, outbox};
 use crate::check::Report;
 
 /// How often a waiting session looks for a signal and at the clock.
@@ -178,7 +179,7 @@ impl Session {
             thread::spawn(move || forward_keys(port));
         }
         spawn(Box::new(move || {
-            watch_console(console, console_file, interactive).map(Done::Console)
+            console::watch(console, console_file, interactive).map(Done::Console)
         }));
 
         let (request, requests) = mpsc::sync_channel(1);
@@ -231,28 +232,6 @@ fn forward_keys(mut port: UnixStream) -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-/// Reads a console to its end. It is copied to `file`, and with `show` to standard output.
-pub fn watch_console(port: UnixStream, mut file: Option<File>, show: bool) -> Result<Log> {
-    let mut log = Log::default();
-    let mut buffer = [0; 4096];
-    loop {
-        let count = transport::read_port(&port, &mut buffer);
-        let text = &buffer[..count];
-        if text.is_empty() {
-            return Ok(log);
-        }
-        log.push(text);
-        if let Some(file) = &mut file {
-            let lines: Vec<_> = text.iter().copied().filter(|&byte| byte != b'\r').collect();
-            file.write_all(&lines).context("cannot write --console")?;
-        }
-        if show {
-            io::stdout().write_all(text)?;
-            io::stdout().flush()?;
-        }
-    }
 }
 
 fn is_broken_pipe(error: &anyhow::Error) -> bool {

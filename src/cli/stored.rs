@@ -40,9 +40,22 @@ fn target(path: &Path) -> io::Result<PathBuf> {
     fs::canonicalize(path).or_else(|_| std::path::absolute(path))
 }
 
+/// Finds out before a long run that the file for `option` has no folder to go in.
+pub fn check_folder(option: &str, path: &Path) -> Result<()> {
+    let has_folder = std::path::absolute(path)?
+        .parent()
+        .is_some_and(Path::is_dir);
+    ensure!(
+        has_folder,
+        "the folder for {option} {} does not exist",
+        path.display()
+    );
+    Ok(())
+}
+
 /// Finds out before a long run that the file for `option` cannot be replaced.
 pub fn check(option: &str, path: &Path) -> Result<()> {
-    super::check_destination(option, path)?;
+    check_folder(option, path)?;
     let check = || {
         let path = target(path)?;
         ensure!(!path.exists() || path.is_file(), "it is no regular file");

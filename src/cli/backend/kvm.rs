@@ -6,10 +6,12 @@ use anyhow::{Context, Result, ensure};
 
 use super::{Backend, Launch, Machine, kernel_command_line};
 use crate::check::{Finding, JsonLines, Monitor, Report};
+use crate::cli::host;
 use crate::cli::image::kernel::Kernel;
-use crate::cli::options::{RunOptions, Target};
+use crate::cli::options::RunOptions;
+use crate::cli::output::note;
+use crate::cli::target::Target;
 use crate::cli::transport::Transport;
-use crate::cli::{host_arch, note};
 use crate::rig::plan::{Account, Plan, Running};
 use crate::source::host_events::EVENTS;
 
@@ -41,7 +43,7 @@ impl Kvm {
             options.qemu.is_none() && options.qemu_arg.is_empty(),
             "--accel kvm uses no QEMU, so it takes neither --qemu nor --qemu-arg"
         );
-        let (guest, host) = (target.arch, host_arch()?);
+        let (guest, host) = (target.arch, host::arch()?);
         ensure!(guest == host, "KVM cannot run {guest} guests on {host}");
         usable().context("cannot use KVM")?;
         Ok(Self)

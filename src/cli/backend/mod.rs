@@ -12,8 +12,9 @@ use anyhow::{Result, ensure};
 use super::image::initramfs::INIT;
 use super::image::kernel::Kernel;
 use super::image::{Image, Images};
-use super::options::{Accel, RunOptions, Target};
+use super::options::{Accel, RunOptions};
 use super::root;
+use super::target::Target;
 use super::transport::Transport;
 use crate::check::{Finding, Report};
 

@@ -20,14 +20,14 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::tcg::Tcg;
 use super::{Backend, Launch, Machine};
 use crate::check::Report;
-use crate::cli::console::Log;
+use crate::cli::console::{self, Log};
 use crate::cli::image::kernel::Kernel;
 use crate::cli::image::rig::RigFiles;
 use crate::cli::image::{Image, Images};
-use crate::cli::options::{Accel, RunOptions, Target};
-use crate::cli::session::watch_console;
+use crate::cli::options::{Accel, RunOptions};
+use crate::cli::target::Target;
 use crate::cli::transport::Transport;
-use crate::cli::{cross, host_arch};
+use crate::cli::{cross, host};
 use crate::device::Provenance;
 use crate::profile::{Arch, Kind, Profile, SourceChoice};
 use crate::rig::plan::Plan;
@@ -68,7 +68,7 @@ impl Nested {
             Arch::Aarch64 => ("arm-pmuv3", &[], &["-machine", "virtualization=on"]),
             _ => bail!("--accel nested-kvm cannot run {arch} guests"),
         };
-        let program = (arch != host_arch()?).then(|| cross::build(arch));
+        let program = (arch != host::arch()?).then(|| cross::build(arch));
         let counts = inner.profile.kind != Kind::None;
         let counts = counts && inner.profile.kvm.source != SourceChoice::Runtime;
         Ok(Self {
@@ -159,7 +159,7 @@ fn attend(
     control: UnixStream,
     up: &AtomicBool,
 ) -> Result<Report> {
-    let log = thread::spawn(|| watch_console(console, None, false));
+    let log = thread::spawn(|| console::watch(console, None, false));
     let mut lines = BufReader::new(control.take(REPLY_LIMIT)).lines();
     up.store(lines.next().is_some(), SeqCst);
     let reply = lines.next().and_then(Result::ok);

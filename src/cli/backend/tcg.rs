@@ -22,9 +22,10 @@ use crate::cli::image::kernel::Kernel;
 use crate::cli::image::new_root::UNPACKED;
 use crate::cli::image::qemu::Qemu;
 use crate::cli::image::{Image, Images};
-use crate::cli::options::{RunOptions, Target};
+use crate::cli::options::RunOptions;
 use crate::cli::root::{self, Root};
 use crate::cli::scratch::{self, Scratch};
+use crate::cli::target::Target;
 use crate::cli::transport::Transport;
 use crate::profile::{Arch, Kind};
 

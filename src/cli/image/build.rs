@@ -12,10 +12,11 @@ use liblzma::read::XzDecoder;
 
 use super::catalog::CATALOG;
 use super::kernel::Kernel;
-use super::{Images, Wanted, find_program, kconfig, modules};
+use super::{Images, Wanted, kconfig, modules};
 use crate::cli::debian::{Archive, Package};
-use crate::cli::options::Target;
-use crate::cli::{host_arch, note};
+use crate::cli::host;
+use crate::cli::output::note;
+use crate::cli::target::Target;
 use crate::profile::Arch;
 
 /// With every other option off, these keep the build short.
@@ -61,7 +62,7 @@ impl Images<'_> {
 
 /// Fills `folder` like the image of a packaged kernel.
 fn build(archive: &Archive, packages: &[Package], options: &[&str], folder: &Path) -> Result<()> {
-    let prefix = if host_arch()? == Arch::Aarch64 {
+    let prefix = if host::arch()? == Arch::Aarch64 {
         ""
     } else {
         CROSS_PREFIX
@@ -126,7 +127,7 @@ fn check_tools(prefix: &str) -> Result<()> {
     if !prefix.is_empty() {
         tools.push((format!("{prefix}gcc"), "gcc-aarch64-linux-gnu"));
     }
-    tools.retain(|(program, _)| find_program(program).is_none());
+    tools.retain(|(program, _)| host::find_program(program).is_none());
     let (programs, packages): (Vec<String>, Vec<&str>) = tools.into_iter().unzip();
     ensure!(
         programs.is_empty(),

@@ -1,9 +1,7 @@
 //! One run's initramfs: the cached userland, the user's `--initrd`, then this run's own files.
 
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -11,63 +9,28 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::catalog::CATALOG;
 use super::kernel::Kernel;
-use super::modules::Modules;
-use super::tree::{MERGED, Node, Tree, canonical, file_name};
-use super::{Image, kconfig, linked, new_root};
-use crate::cli::measure::Tool;
+use super::tree::{Node, Tree, canonical, file_name, utf8};
+use super::userland::{self, FOLDERS, WORK};
+use super::{Image, kconfig, linked, new_root, settings};
 use crate::cli::options::{Copy, RunOptions};
-use crate::cli::quote;
 use crate::cli::root::Root;
 use crate::cli::scratch::Scratch;
+use crate::cli::tool::Tool;
 use crate::cli::transport::{Protocol, Transport};
 use crate::profile::Arch;
 
 /// The guest's first process.
 pub const INIT: &str = "/.vpmu/init";
-/// The archive in a userland's image.
-pub const USERLAND: &str = "userland.cpio";
-/// The working folder, without `--root`.
-const WORK: &str = "/work";
 /// Runs Debian's `perf` or the user's, without `--root`.
 const PERF: &str = "/usr/bin/perf";
 /// The most that `--copy` may bring in. An initramfs has to fit below 4 GiB, with room to unpack.
 const COPY_LIMIT: u64 = 1 << 30;
 
-const FOLDERS: [&str; 16] = [
-    "dev",
-    "etc",
-    "mnt",
-    "out",
-    "proc",
-    "root",
-    "run",
-    "sys",
-    "usr",
-    "usr/bin",
-    "usr/lib",
-    "usr/lib64",
-    "usr/local/bin",
-    "usr/sbin",
-    "var",
-    "work",
-];
 const FSTAB: &str = "\
 dev /dev devtmpfs defaults
 proc /proc proc defaults
 sys /sys sysfs defaults
 ";
-
-/// Adds what packages leave to the installer.
-pub(super) fn add_skeleton(tree: &mut Tree) {
-    for folder in FOLDERS {
-        tree.insert(folder, Node::Folder(0o755));
-    }
-    for folder in MERGED {
-        tree.0
-            .insert(folder.to_owned(), Node::Link(format!("usr/{folder}")));
-    }
-    tree.insert("usr/bin/sh", Node::Link("dash".to_owned()));
-}
 
 /// The files that every run adds.
 fn common_files() -> Tree {
@@ -202,21 +165,10 @@ impl Overlay {
             let wrapper = Node::File(0o755, wrapper.into());
             self.tree.insert("usr/local/bin/perf", wrapper);
         }
-        let mut settings = settings(options, self.root.as_ref(), protocol, &modules, tool);
+        let mut settings = settings::of(options, self.root.as_ref(), protocol, &modules, tool);
         if tool.is_some() {
             self.tree.insert(".vpmu/results", Node::Folder(0o755));
-            let advice = match self.root {
-                Some(_) => "",
-                None => "; --root host shows it the host's files, and --copy brings some in",
-            };
-            for (name, value) in [
-                ("perf", &*perf),
-                ("arch", &arch.to_string()),
-                ("advice", advice),
-            ] {
-                settings.extend(assignment(&format!("_vpmu_{name}"), value.as_bytes()));
-            }
-            settings.extend(include_bytes!("../../../images/measure"));
+            settings.extend(settings::for_tool(&perf, arch, self.root.as_ref()));
         }
         self.tree
             .insert(".vpmu/settings", Node::File(0o644, settings));
@@ -224,7 +176,10 @@ impl Overlay {
         let scratch = Scratch::with(&[])?;
         let mut out = scratch.file();
         if self.root.is_none() {
-            io::copy(&mut File::open(userland.folder.join(USERLAND))?, &mut out)?;
+            io::copy(
+                &mut File::open(userland.folder.join(userland::ARCHIVE))?,
+                &mut out,
+            )?;
         }
         if let Some(initrd) = &mut self.initrd {
             io::copy(initrd, &mut out).context("cannot read --initrd")?;
@@ -248,7 +203,7 @@ impl Overlay {
         kernel: &Kernel,
         transport: Transport,
     ) -> Result<Vec<String>> {
-        let Some(mut modules) = Modules::new(kernel) else {
+        let Some(mut modules) = kernel.modules() else {
             ensure!(
                 asked.is_empty(),
                 "--module needs a Debian series or a build folder as --kernel, not a file"
@@ -334,56 +289,4 @@ impl Overlay {
         self.tree.insert(guest, node);
         Ok(())
     }
-}
-
-pub(super) fn utf8(name: &Path) -> Result<&str> {
-    name.to_str()
-        .with_context(|| format!("the name {name:?} is not UTF-8"))
-}
-
-fn assignment(name: &str, value: &[u8]) -> Vec<u8> {
-    [name.as_bytes(), b"=", &quote(value), b"\n"].concat()
-}
-
-/// The shell text that tells `images/init` what to do.
-fn settings(
-    options: &RunOptions,
-    root: Option<&Root>,
-    protocol: &Protocol,
-    modules: &[String],
-    tool: Option<&Tool>,
-) -> Vec<u8> {
-    let work = root.map_or(Path::new(WORK), |root| &root.work);
-    let mut text = protocol.settings().into_bytes();
-    text.extend(assignment("modules", modules.join(" ").as_bytes()));
-    text.extend(assignment("work", work.as_os_str().as_bytes()));
-    text.extend(b"job() {\n");
-    let mut line = |start: &str, words: &[OsString]| {
-        text.extend(start.bytes());
-        for word in words {
-            text.push(b' ');
-            text.extend(quote(word.as_bytes()));
-        }
-        text.push(b'\n');
-    };
-    let inherited = root.map(Root::environment).unwrap_or_default();
-    line("export HOME", &[&inherited[..], &options.env].concat());
-    if root.is_some() && tool.is_none() {
-        line(&format!("PATH={}:$PATH", new_root::PROGRAMS), &[]);
-    }
-    match &options.command[..] {
-        command if let Some(tool) = tool => line("", &[&tool.words[..], command].concat()),
-        [] if protocol.interactive => {
-            let size = rustix::termios::tcgetwinsize(io::stdin())
-                .map_or((0, 0), |size| (size.ws_row, size.ws_col));
-            line("exec <>/dev/console >&0 2>&0", &[]);
-            line(&format!("stty rows {} cols {}", size.0, size.1), &[]);
-            let shell = root.map_or("ash", |_| "/bin/sh");
-            line("exec setsid cttyhack", &[shell.into()]);
-        }
-        [] => line("launch sh", &[]),
-        command => line("launch", command),
-    }
-    line("}", &[]);
-    text
 }

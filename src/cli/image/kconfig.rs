@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 use toml::Value;
 
-use crate::cli::options::Target;
+use crate::cli::target::Target;
 use crate::profile::Arch;
 
 #[derive(Deserialize)]

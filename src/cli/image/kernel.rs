@@ -10,8 +10,9 @@ use object::read::elf::ElfFile64;
 use object::{Architecture, Endianness, Object, ReadCache};
 
 use super::catalog::CATALOG;
+use super::modules::{self, Modules};
 use super::tree::{canonical, file_name};
-use super::{Image, Images, build_folder, modules};
+use super::{Image, Images, build_folder};
 use crate::profile::Arch;
 
 /// The packages that a kernel's metapackage leads to.
@@ -56,6 +57,15 @@ impl Kernel {
                 fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
             }
             None => Ok(String::new()),
+        }
+    }
+
+    /// Its modules, none of them picked yet. A bare file has none to pick from.
+    pub fn modules(&self) -> Option<Modules<'_>> {
+        match (&self.image, &self.build) {
+            (Some(image), _) => Some(Modules::new(&image.folder, Vec::new())),
+            (None, Some(build)) => Some(Modules::new(build, build_folder::modules(build))),
+            (None, None) => None,
         }
     }
 

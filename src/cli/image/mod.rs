@@ -11,12 +11,14 @@ mod modules;
 pub mod new_root;
 pub mod qemu;
 pub mod rig;
+mod settings;
 mod tree;
+pub mod userland;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Debug;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -124,8 +126,8 @@ impl<'a> Images<'a> {
                 archive.unpack("packages", whole, |member| {
                     tree.add_member(member, |path| CATALOG.omit.matches(path))
                 })?;
-                initramfs::add_skeleton(&mut tree);
-                tree.write_cpio(fs::File::create(folder.join(initramfs::USERLAND))?)
+                userland::add_skeleton(&mut tree);
+                tree.write_cpio(fs::File::create(folder.join(userland::ARCHIVE))?)
             },
         )?;
         if self.for_root {
@@ -183,13 +185,6 @@ impl<'a> Images<'a> {
         }?;
         Ok(Image { folder })
     }
-}
-
-/// Where the program `name` is on `PATH`.
-fn find_program(name: &str) -> Option<PathBuf> {
-    env::split_paths(&env::var_os("PATH")?)
-        .map(|folder| folder.join(name))
-        .find(|path| path.is_file())
 }
 
 /// The files that `selection` picks from `packages`.

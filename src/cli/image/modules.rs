@@ -10,8 +10,6 @@ use liblzma::read::XzDecoder;
 use object::read::elf::ElfFile64;
 use object::{Endianness, Object, ObjectSection};
 
-use super::build_folder;
-use super::kernel::Kernel;
 use super::tree::{Node, Tree, file_name};
 
 /// The folder of modules in a kernel's image.
@@ -47,18 +45,13 @@ struct Module {
 }
 
 impl<'a> Modules<'a> {
-    /// None of the modules of `kernel` yet. A bare file has none to pick from.
-    pub fn new(kernel: &'a Kernel) -> Option<Self> {
-        let image = kernel.image.as_ref().map(|image| &image.folder);
-        Some(Self {
-            folder: image.or(kernel.build.as_ref())?,
-            built: kernel
-                .build
-                .as_deref()
-                .map(build_folder::modules)
-                .unwrap_or_default(),
+    /// None yet of the modules of the image at `folder`, or of those `built` in that build folder.
+    pub fn new(folder: &'a Path, built: Vec<PathBuf>) -> Self {
+        Self {
+            folder,
+            built,
             picked: BTreeMap::new(),
-        })
+        }
     }
 
     /// Like [`Modules::pick`], for a module that the kernel may lack altogether.

@@ -12,8 +12,8 @@ use anyhow::Result;
 
 use super::Image;
 use super::catalog::CATALOG;
-use super::initramfs::{self, utf8};
-use super::tree::{Node, Tree};
+use super::tree::{Node, Tree, utf8};
+use super::userland::{ARCHIVE, add_skeleton};
 use crate::cli::cache::Cache;
 use crate::cli::root::{self, Root};
 use crate::profile::Arch;
@@ -33,7 +33,7 @@ const KEPT: [&str; 4] = ["dev", "proc", "sys", ".vpmu"];
 pub fn unpack(cache: &Cache, userland: &Image) -> Result<()> {
     let name = userland.folder.strip_prefix(cache.root())?.join("unpacked");
     cache.get(utf8(&name)?, |folder| {
-        let archive = File::open(userland.folder.join(initramfs::USERLAND))?;
+        let archive = File::open(userland.folder.join(ARCHIVE))?;
         Tree::read_cpio(BufReader::new(archive))?.write_folder(folder)
     })?;
     Ok(())
@@ -57,7 +57,7 @@ pub fn prepare(
     perf: &str,
     out: bool,
 ) -> Result<()> {
-    initramfs::add_skeleton(tree);
+    add_skeleton(tree);
     let busybox = fs::read(userland.folder.join(UNPACKED).join("bin/busybox"))?;
     tree.insert(BUSYBOX, Node::File(0o755, busybox));
     tree.insert("usr/bin/busybox", Node::Link(BUSYBOX.to_owned()));

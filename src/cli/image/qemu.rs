@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::catalog::CATALOG;
 use super::tree::Node;
-use super::{Image, Images, Wanted, find_program, select};
-use crate::cli::host_arch;
+use super::{Image, Images, Wanted, select};
+use crate::cli::host;
 use crate::profile::Arch;
 
 /// The first QEMU with version 7 of the plugin API.
@@ -56,7 +56,7 @@ impl Qemu {
     /// The emulator for `arch` on `PATH`, if it is recent enough.
     pub fn on_host(arch: Arch) -> Result<Self> {
         let name = program_name(arch);
-        Self::at(&find_program(&name).with_context(|| format!("{name} is not on PATH"))?)
+        Self::at(&host::find_program(&name).with_context(|| format!("{name} is not on PATH"))?)
     }
 }
 
@@ -72,7 +72,7 @@ impl Images<'_> {
         let wanted: Wanted = (&CATALOG.qemu.packages, &|name| CATALOG.qemu.follows(name));
         let image = self.image(
             "qemu",
-            host_arch()?,
+            host::arch()?,
             &recipe,
             [wanted],
             |archive, [packages], folder| {

@@ -9,8 +9,7 @@ use super::catalog::CATALOG;
 use super::initramfs::INIT;
 use super::kernel::Kernel;
 use super::linked;
-use super::modules::Modules;
-use super::tree::{MERGED, Node, Tree};
+use super::tree::{Node, Tree};
 use crate::cli::scratch::Scratch;
 use crate::profile::Arch;
 use crate::rig::{INITRAMFS, KERNEL, MODULES, PLAN};
@@ -44,7 +43,7 @@ impl RigFiles<'_> {
             None => add_this_program(&mut tree)?,
         }
 
-        let mut modules = Modules::new(kernel).context("a rig needs modules")?;
+        let mut modules = kernel.modules().context("a rig needs modules")?;
         let for_ports = CATALOG.port(arch).virtio_modules.iter().map(String::as_str);
         for name in for_ports.chain(self.modules.iter().copied()) {
             modules.pick(name)?;
@@ -68,10 +67,7 @@ fn file(path: impl AsRef<Path>) -> Result<Node> {
 /// Adds this program as the first process, with the host's own loader and libraries.
 fn add_this_program(tree: &mut Tree) -> Result<()> {
     tree.insert(INIT, file(THIS_PROGRAM)?);
-    for folder in MERGED {
-        tree.0
-            .insert(folder.to_owned(), Node::Link(format!("usr/{folder}")));
-    }
+    tree.merge_usr();
     for (name, path) in linked::files(THIS_PROGRAM.as_ref())? {
         let place = if name.starts_with('/') {
             name

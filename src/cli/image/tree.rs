@@ -12,7 +12,7 @@ use object::{Endianness, elf};
 use rustix::fs::FileType;
 
 /// The top-level folders that Debian makes links into `/usr`.
-pub const MERGED: [&str; 4] = ["bin", "lib", "lib64", "sbin"];
+const MERGED: [&str; 4] = ["bin", "lib", "lib64", "sbin"];
 /// Linux's limit on the links in one lookup.
 const MAX_LINKS: usize = 40;
 
@@ -50,10 +50,22 @@ pub fn file_name(path: &str) -> &str {
     path.rsplit_once('/').map_or(path, |(_, name)| name)
 }
 
+/// `name` as a tree has it.
+pub fn utf8(name: &Path) -> Result<&str> {
+    name.to_str()
+        .with_context(|| format!("the name {name:?} is not UTF-8"))
+}
+
 impl Tree {
     /// Puts `node` at `path`.
     pub fn insert(&mut self, path: &str, node: Node) {
         self.0.insert(canonical(path), node);
+    }
+
+    /// Adds the links from the top-level folders into `/usr`.
+    pub fn merge_usr(&mut self) {
+        let links = MERGED.map(|name| (name.to_owned(), Node::Link(format!("usr/{name}"))));
+        self.0.extend(links);
     }
 
     /// Adds a member of a package, unless `omit` accepts its path.

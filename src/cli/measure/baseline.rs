@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::grouped;
 use crate::cli::cache::sha256;
 use crate::cli::image::Version;
-use crate::cli::options::{RunOptions, Target};
+use crate::cli::options::RunOptions;
 use crate::cli::stored;
+use crate::cli::target::Target;
 use crate::device::Provenance;
 use crate::profile::{self, Arch};
 

@@ -3,7 +3,8 @@
 use anyhow::{Context, Result, bail, ensure};
 use strum::VariantArray;
 
-use crate::cli::options::{Accel, Target};
+use crate::cli::options::Accel;
+use crate::cli::target::Target;
 use crate::device::{Event, Provenance, Report};
 use crate::profile::{Arch, Kind};
 use crate::source::cache::is_cache_event;

@@ -5,19 +5,17 @@ mod baseline;
 mod events;
 mod perf_data;
 pub mod record;
-pub mod results;
 mod stacks;
 pub mod stat;
 
-use std::ffi::OsString;
 use std::ops::ControlFlow;
-use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::options::{RunOptions, Target};
+use super::options::RunOptions;
 use super::run::{self, Outcome};
-use results::Results;
+use super::target::Target;
+use super::tool::Tool;
 
 const KERNEL_ARGUMENTS: &str = concat!(
     // The same addresses in every run give the same counts.
@@ -29,33 +27,16 @@ const KERNEL_ARGUMENTS: &str = concat!(
     "trace_eval_init,tracer_init_tracefs",
 );
 
-/// A function of `images/measure`, under which the command runs.
-pub struct Tool {
-    /// Its name and first arguments.
-    pub words: Vec<OsString>,
-    /// What it sends back.
-    pub results: Arc<Results>,
-}
-
-impl Tool {
-    fn new(words: &[&str]) -> Self {
-        Self {
-            words: words.iter().map(OsString::from).collect(),
-            results: Arc::default(),
-        }
+/// Runs the command under `tool`. If there is nothing to show, the user has been told why, and this
+/// breaks with the exit status.
+fn measure(tool: &Tool, target: &Target, options: &RunOptions) -> Result<ControlFlow<u8, Outcome>> {
+    let mut options = options.clone();
+    options.append.insert(0, KERNEL_ARGUMENTS.to_owned());
+    let outcome = run::run_with(target, &options, Some(tool))?;
+    if !outcome.finished || tool.results.take("refused").is_some() {
+        return Ok(ControlFlow::Break(outcome.status));
     }
-
-    /// Runs the command. If there is nothing to show, the user has been told why, and this breaks
-    /// with the exit status.
-    fn run(&self, target: &Target, options: &RunOptions) -> Result<ControlFlow<u8, Outcome>> {
-        let mut options = options.clone();
-        options.append.insert(0, KERNEL_ARGUMENTS.to_owned());
-        let outcome = run::run_with(target, &options, Some(self))?;
-        if !outcome.finished || self.results.take("refused").is_some() {
-            return Ok(ControlFlow::Break(outcome.status));
-        }
-        Ok(ControlFlow::Continue(outcome))
-    }
+    Ok(ControlFlow::Continue(outcome))
 }
 
 /// Makes the command, which `vpmu run` can do without, a required argument.

@@ -8,11 +8,13 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
 use super::events::{Choice, Meaning};
-use super::results::Results;
 use super::stacks::Stacks;
-use super::{Tool, command_words, grouped, perf_data, require_command, unstarted};
-use crate::cli::options::{RunOptions, Target};
-use crate::cli::{note, stored};
+use super::{command_words, grouped, measure, perf_data, require_command, unstarted};
+use crate::cli::options::RunOptions;
+use crate::cli::output::note;
+use crate::cli::stored;
+use crate::cli::target::Target;
+use crate::cli::tool::{Results, Tool};
 use crate::device::{Event, Provenance};
 use crate::profile::Arch;
 
@@ -171,7 +173,7 @@ pub fn run(options: &RecordOptions) -> Result<u8> {
     stored::check("-o", path)?;
 
     let (tool, format) = (plan.tool(), plan.format);
-    let outcome = match tool.run(&target, &options.run)? {
+    let outcome = match measure(&tool, &target, &options.run)? {
         ControlFlow::Continue(outcome) => outcome,
         ControlFlow::Break(status) => return Ok(status),
     };

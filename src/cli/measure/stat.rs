@@ -12,9 +12,10 @@ use memchr::memmem;
 
 use super::baseline::{self, Count, Counts, Gate, Machine};
 use super::events::{self, Choice};
-use super::{Tool, command_words, grouped, require_command, unstarted};
+use super::{command_words, grouped, measure, require_command, unstarted};
 use crate::cli::options::RunOptions;
-use crate::cli::{note, print, printable};
+use crate::cli::output::{note, print, printable};
+use crate::cli::tool::Tool;
 use crate::device::Provenance;
 
 /// The exit status when a count is past the limit.
@@ -86,7 +87,7 @@ pub fn run(options: &StatOptions) -> Result<u8> {
 
     let list: Vec<&str> = choices.iter().map(|it| it.for_perf.as_str()).collect();
     let tool = Tool::new(&["count", &list.join(",")]);
-    let outcome = match tool.run(&target, &options.run)? {
+    let outcome = match measure(&tool, &target, &options.run)? {
         ControlFlow::Continue(outcome) => outcome,
         ControlFlow::Break(status) => return Ok(status),
     };

@@ -20,7 +20,7 @@ use object::read::elf::FileHeader;
 use object::{Endianness, pod};
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
-use super::options::{Accel, RunOptions, Target};
+use super::options::RunOptions;
 use super::scratch;
 use crate::profile::Arch;
 pub use device::{QUEUE_SIZE, TAG};
@@ -86,23 +86,6 @@ impl Root {
             "it is one of the kernel's own file systems"
         );
         Ok(root)
-    }
-
-    /// Refuses what does not go with `--root`.
-    pub fn check(options: &RunOptions, target: &Target) -> Result<()> {
-        ensure!(
-            target.accel == Accel::Tcg,
-            "--root needs --accel tcg and a CPU's profile"
-        );
-        ensure!(
-            !target.deterministic,
-            "--deterministic cannot repeat the host's pace in serving --root; use --copy"
-        );
-        ensure!(
-            options.package.is_empty() && options.initrd.is_none(),
-            "--root replaces the files that --package and --initrd add to"
-        );
-        Ok(())
     }
 
     /// The architecture of the tree's programs, if it has the usual ones.

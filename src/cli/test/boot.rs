@@ -12,8 +12,8 @@ use anyhow::{Context, Result, bail};
 
 use super::suite::Test;
 use crate::check::Severity;
-use crate::cli::run::Report;
-use crate::cli::{FAILED, GUEST_CRASHED, TIMED_OUT};
+use crate::cli::report::Report;
+use crate::cli::status::{FAILED, GUEST_CRASHED, TIMED_OUT};
 
 /// How much of a guest's output is kept.
 const OUTPUT_LIMIT: u64 = 1 << 20;

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use include_dir::{Dir, DirEntry, include_dir};
 
 use crate::cli::cache::{Cache, sha256};
-use crate::cli::host_arch;
+use crate::cli::host;
 use crate::profile::Arch;
 
 static GUEST_TESTS: Dir = include_dir!("$CARGO_MANIFEST_DIR/guest-tests");
@@ -23,7 +23,7 @@ pub fn tree(cache: &Cache, arch: Arch) -> Result<PathBuf> {
         fs::create_dir_all(&programs)?;
         GUEST_TESTS.extract(&scripts)?;
 
-        let (compiler, packages): (String, String) = if arch == host_arch()? {
+        let (compiler, packages): (String, String) = if arch == host::arch()? {
             ("gcc".to_owned(), "gcc".to_owned())
         } else {
             (format!("{arch}-linux-gnu-gcc"), format!("gcc-{arch}-linux-gnu").replace('_', "-"))

@@ -19,8 +19,10 @@ use clap::{ArgMatches, Args, Command};
 use super::backend;
 use super::cache::Cache;
 use super::image::{Images, kconfig};
-use super::options::{Accel, RunOptions, Target};
-use super::{check_destination, quote};
+use super::options::{Accel, RunOptions};
+use super::output::quote;
+use super::stored;
+use super::target::Target;
 use expect::Expectations;
 use results::Results;
 use suite::Test;
@@ -114,7 +116,7 @@ pub fn run(options: &TestOptions, matches: &ArgMatches) -> Result<u8> {
     options
         .junit
         .iter()
-        .try_for_each(|path| check_destination("--junit", path))?;
+        .try_for_each(|path| stored::check_folder("--junit", path))?;
     let known = options
         .expect
         .as_deref()

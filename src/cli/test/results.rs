@@ -8,7 +8,7 @@ use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
 use super::boot::Trial;
 use super::expect::Expectations;
-use crate::cli::printable;
+use crate::cli::output::printable;
 
 /// The most reasons that a line gives.
 const REASONS_SHOWN: usize = 5;

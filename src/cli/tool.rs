@@ -1,6 +1,7 @@
-//! What `images/measure` sends back. Like all that a guest sends, it may be hostile.
+//! The host's end of `images/measure`. Like all that a guest sends, its results may be hostile.
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -21,6 +22,24 @@ const NAMES: [&str; 8] = [
 /// How much of the end of standard error is kept: more than a line with a path.
 const TAIL: usize = 8192;
 const TAR_BLOCK: usize = 512;
+
+/// A function of `images/measure`, under which the command runs.
+pub struct Tool {
+    /// Its name and first arguments.
+    pub words: Vec<OsString>,
+    /// What it sends back.
+    pub results: Arc<Results>,
+}
+
+impl Tool {
+    /// The function that `words` call.
+    pub fn new(words: &[&str]) -> Self {
+        Self {
+            words: words.iter().map(OsString::from).collect(),
+            results: Arc::default(),
+        }
+    }
+}
 
 /// The results of one run.
 #[derive(Default)]
