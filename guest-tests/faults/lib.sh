@@ -5,7 +5,9 @@
 
 . /guest-tests/lib.sh
 
-# Otherwise perf would drop samples of its own accord on a busy host.
+# Otherwise perf would drop samples of its own accord on a busy host. The rate cannot be set
+# while the share is zero.
+echo 25 >/proc/sys/kernel/perf_cpu_time_max_percent
 echo 10000000 >/proc/sys/kernel/perf_event_max_sample_rate
 echo 0 >/proc/sys/kernel/perf_cpu_time_max_percent
 
