@@ -14,6 +14,9 @@ pub mod cli;
 pub mod device;
 #[cfg(feature = "faults")]
 pub mod fault;
+#[cfg(all(any(test, fuzzing), feature = "snapshot"))]
+#[doc(hidden)]
+pub mod fuzz;
 #[cfg(feature = "kvm")]
 pub mod kvm;
 pub mod profile;

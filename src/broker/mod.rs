@@ -10,6 +10,8 @@ mod bucket;
 mod peer;
 mod resctrl;
 mod session;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod testing;
 
 use std::collections::BTreeSet;
 use std::fs::{self, Permissions};

@@ -17,7 +17,7 @@ pub mod s390;
 #[cfg(feature = "snapshot")]
 pub(crate) mod saved;
 mod seam;
-#[cfg(test)]
+#[cfg(any(test, all(fuzzing, feature = "snapshot")))]
 pub(crate) mod testing;
 pub mod x86;
 

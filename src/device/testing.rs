@@ -1,10 +1,12 @@
-//! What the devices' tests share.
+//! What the devices' tests and the fuzzers share.
 
+#[cfg(test)]
 use proptest::test_runner::{Config, RngSeed};
 
 use super::{Event, Modes, Provenance, Selection, Source};
 
 /// Makes a property test repeatable.
+#[cfg(test)]
 pub fn seeded() -> Config {
     Config {
         rng_seed: RngSeed::Fixed(0x504d55),

@@ -13,9 +13,10 @@ mod memory;
 mod meter;
 mod pace;
 // It is plain data work, so every host tests it.
-#[cfg(any(target_arch = "aarch64", test))]
+#[cfg(any(target_arch = "aarch64", test, fuzzing))]
+#[cfg_attr(fuzzing, allow(dead_code))]
 #[path = "arm64/patch/mod.rs"]
-mod patch;
+pub(crate) mod patch;
 mod roster;
 #[cfg(target_arch = "x86_64")]
 mod x86;

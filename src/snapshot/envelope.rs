@@ -25,7 +25,8 @@ pub fn seal(magic: [u8; 8], message: &impl Message) -> Result<Vec<u8>, Error> {
     wrap(magic, VERSION, &message.encode_to_vec())
 }
 
-pub(super) fn wrap(magic: [u8; 8], version: u32, body: &[u8]) -> Result<Vec<u8>, Error> {
+/// Puts an encoded message in an envelope.
+pub fn wrap(magic: [u8; 8], version: u32, body: &[u8]) -> Result<Vec<u8>, Error> {
     let length = HEADER + body.len() + CHECKSUM;
     let length = u32::try_from(length).ok().filter(|_| length <= MAX_BYTES);
     let header = Header {

@@ -4,12 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use proptest::prelude::*;
 use prost::Message;
 
 use super::*;
 use crate::device::arm64::{self, Level, SystemRegister};
-use crate::device::testing::{self, Work};
+use crate::device::testing::Work;
 use crate::device::{CacheSource, Event, Modes, Outcome, Provenance, Report, Tally, x86};
 use crate::profile::Profile;
 
@@ -401,40 +400,5 @@ fn a_restored_machine_reports_the_weaker_provenance_and_all_interrupts() {
         now.follow(&report(order[1], "r2"));
         assert_eq!(now.events[0].provenance, Provenance::Modelled);
         assert_eq!((now.events.len(), now.interrupts.delivered), (3, 14));
-    }
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig { cases: 2048, ..testing::seeded() })]
-
-    /// A checksum stops only accidents, so these have a right one.
-    #[test]
-    fn a_forged_snapshot_is_refused_or_gives_a_device_that_works(
-        bytes in prop::sample::select(samples()),
-        edits in prop::collection::vec((any::<prop::sample::Index>(), 0..128u8, any::<bool>()), 1..4),
-        value in prop::option::of((any::<prop::sample::Index>(), any::<u64>(), 0..64u32)),
-    ) {
-        let mut body = bytes[envelope::HEADER..bytes.len() - 4].to_vec();
-        for (index, bits, keep_length) in edits {
-            let byte = index.get_mut(&mut body);
-            *byte = if keep_length { *byte & 0x80 | bits } else { *byte ^ 0x80 };
-        }
-        let forged = Snapshot::from_bytes(&envelope::wrap(MAGIC, VERSION, &body).unwrap());
-        let mut saved = Snapshot::from_bytes(&bytes).unwrap();
-        if let Some((index, value, shift)) = value {
-            index.get_mut(&mut saved.vcpus[0].registers).value = value >> shift;
-        }
-        for saved in forged.into_iter().chain([saved]) {
-            let work = &mut Work::default();
-            let Ok(mut device) = Device::restore(&saved, work) else { continue };
-            let registers = || saved.vcpus.iter().take(1).flat_map(|vcpu| &vcpu.registers);
-            for register in registers() {
-                prop_assert_eq!(device.read(register.number, work), Outcome::Done(register.value));
-            }
-            work.run(Modes::all(), 1 << 50);
-            for number in registers().map(|register| register.number).chain([QM_CTR, 0xc001_0231]) {
-                let _ = (device.read(number, work), device.deadlines());
-            }
-        }
     }
 }

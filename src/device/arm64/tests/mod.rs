@@ -3,10 +3,8 @@ mod pmuv3;
 #[cfg(feature = "snapshot")]
 mod saved;
 
-use proptest::prelude::*;
-
 use super::*;
-use crate::device::testing::{self, Work};
+use crate::device::testing::Work;
 use crate::device::{Modes, Perturbation};
 use crate::profile::{Error, Profile};
 
@@ -162,61 +160,4 @@ fn perturbation_can_hold_back_a_rising_level() {
         [false, true, true]
     );
     assert_eq!(rig.tally.report().interrupts.raised, 1);
-}
-
-/// Mostly the registers of the two PMUs, and their neighbours.
-fn registers() -> impl Strategy<Value = SystemRegister> {
-    prop_oneof![
-        6 => (12..15u16, 0..4u16).prop_map(|(crm, op2)| SystemRegister::new(3, 3, 9, crm, op2)),
-        1 => (0..4u16, 12..15u16, 0..8u16).prop_map(|(op1, crm, op2)| SystemRegister::new(3, op1, 9, crm, op2)),
-        1 => Just(SystemRegister::new(3, 0, 9, 14, 1)),
-        4 => (prop::sample::select(&[8, 11, 12, 15][..]), 0..8u16).prop_map(|(crm, op2)| SystemRegister::new(3, 3, 14, crm, op2)),
-        3 => (0..2u16).prop_map(|crm| SystemRegister::new(3, 1, 15, crm, 0)),
-        3 => (1..3u16, 0..16u16).prop_map(|(op1, crm)| SystemRegister::new(3, op1, 15, crm, 0)),
-        1 => any::<u16>().prop_map(SystemRegister),
-    ]
-}
-
-fn values() -> impl Strategy<Value = u64> {
-    prop_oneof![
-        any::<u64>(),
-        prop::sample::select(&[0x00, 0x08, 0x11, 0x1e, 0x8c8c_0202][..]),
-        (1..1000u64, prop::sample::select(&[0, 1, 17][..]))
-            .prop_map(|(left, shift)| (u64::MAX >> shift) - left),
-    ]
-}
-
-proptest! {
-    #![proptest_config(testing::seeded())]
-
-    /// One PMU is polled only at its deadlines, and its twin all the time.
-    #[test]
-    fn arbitrary_accesses_keep_the_contract_with_the_back_end(
-        (profile, overrides) in prop::sample::select(vec![
-            ("arm-pmuv3", &[][..]),
-            ("arm-pmuv3", &["arm64.pmuv3.version=v3.0", "arm64.pmuv3.counters=31"]),
-            ("apple-m1", &[]),
-            ("apple-m2", &[]),
-        ]),
-        steps in prop::collection::vec((registers(), values(), 0..3u64, any::<u64>(), 16..64u32), 0..300),
-    ) {
-        let (mut lazy, mut eager) = (Rig::new(profile, overrides), Rig::new(profile, overrides));
-        for (register, value, level, instructions, shift) in steps {
-            let level = Level::from_pstate(level << 2);
-            (lazy.level, eager.level) = (level, level);
-            let outcome = lazy.msr(register, value);
-            prop_assert_eq!(outcome != Outcome::NotOurs, lazy.config.owns(register));
-            prop_assert_eq!(outcome, eager.msr(register, value));
-
-            eager.work.run(level.mode(), instructions >> shift);
-            eager.pmu.poll(&mut eager.work);
-            prop_assert_eq!(lazy.run(instructions >> shift), eager.pmu.interrupt_level());
-            prop_assert_eq!(lazy.mrs(register), eager.mrs(register));
-            // A deadline that a poll does not move would spin the back end.
-            for demand in eager.pmu.demands() {
-                prop_assert!(demand.due.is_none_or(|due| due > eager.work.total(demand.selection)));
-                prop_assert!(!demand.selection.modes.intersects(Modes::NESTED_USER | Modes::NESTED_KERNEL));
-            }
-        }
-    }
 }

@@ -20,7 +20,6 @@ struct Cpu {
     storage: Vec<u8>,
     /// What the sampler wrote.
     written: Vec<Range<u64>>,
-    reads: usize,
     mask: PswMask,
     cycles: u64,
     cr0: u64,
@@ -36,7 +35,6 @@ impl Cpu {
 
 impl Processor for Cpu {
     fn read(&mut self, _: Space, address: u64, bytes: &mut [u8]) -> bool {
-        self.reads += 1;
         let found = self.bytes(address, bytes.len());
         found.map(|found| bytes.copy_from_slice(found)).is_some()
     }
@@ -96,7 +94,6 @@ impl Rig {
             cpu: Cpu {
                 storage: vec![0; STORAGE.try_into().unwrap()],
                 written: Vec::new(),
-                reads: 0,
                 mask: PswMask::new(),
                 cycles: 0,
                 cr0: 0,

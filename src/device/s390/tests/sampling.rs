@@ -283,57 +283,8 @@ fn seams_see_and_alter_controls_samples_and_alerts() {
     assert_eq!(*log.0.lock().unwrap(), seen);
 }
 
-/// One of the first entries of the two tables.
-fn slot() -> impl Strategy<Value = u64> {
-    (3..5u64, 0..4u64).prop_map(|(page, index)| page * PAGE + index * 8)
-}
-
-/// A table entry, which is more often than not well formed.
-fn entry() -> impl Strategy<Value = u64> {
-    prop_oneof![
-        12 => (5..16u64).prop_map(|page| page * PAGE),
-        6 => slot().prop_map(|table| table & !8 | 1),
-        1 => (0..18u64).prop_map(|page| page * PAGE),
-        1 => 0..STORAGE,
-        1 => any::<u64>(),
-    ]
-}
-
 proptest! {
     #![proptest_config(testing::seeded())]
-
-    #[test]
-    fn any_tables_take_bounded_work_and_only_named_blocks_are_written(
-        entries in prop::array::uniform2(prop::array::uniform4(entry())),
-        steps in prop::collection::vec(
-            (prop::sample::select(&[0, ENABLED, ACTIVE, 0x101, COMBINED]), slot(), 0..40u64, 0..300u64, entry()),
-            1..6,
-        ),
-    ) {
-        let mut rig = Rig::new(&[]);
-        rig.put(TABLE, &entries[0]);
-        rig.put(SECOND_TABLE, &entries[1]);
-        let mut named = entries.concat();
-        for (controls, tear, skip, samples, change) in steps {
-            let dear = rig.get(tear).wrapping_add(skip * skip * 3);
-            rig.cpu.reads = 0;
-            rig.load(Instruction::Lsctl, &[controls, INTERVAL, tear, dear]);
-            rig.take(samples);
-            prop_assert!(rig.cpu.reads as u64 <= 1025 + 5 * samples);
-            // The guest rewrites a table while the sampler is running.
-            rig.put(tear ^ 8, &[change]);
-            named.push(change);
-        }
-        // A table that is also a block is overwritten, and then names more than the guest did.
-        prop_assume!(!named.contains(&TABLE) && !named.contains(&SECOND_TABLE));
-        for written in &rig.cpu.written {
-            let block = written.start & !(PAGE - 1);
-            prop_assert!(named.contains(&block) && block >= 2 * PAGE, "{written:x?}");
-            prop_assert!(written.end <= block + TRAILER + 32, "{written:x?}");
-        }
-        let [due, written, lost] = rig.books();
-        prop_assert_eq!((due, written + lost), (rig.sampling().cycles / INTERVAL, due));
-    }
 
     #[test]
     fn well_formed_ring_is_measured_and_filled_in_order(

@@ -6,10 +6,8 @@ mod rdt;
 mod saved;
 mod topology;
 
-use proptest::prelude::*;
-
 use super::*;
-use crate::device::testing::{self, Work};
+use crate::device::testing::Work;
 use crate::device::{CacheGeometry, CacheSource, Event, Modes, Provenance};
 use crate::profile::Profile;
 use crate::source::cache::{self, L3};
@@ -192,61 +190,5 @@ fn profile_out_of_range_is_refused_with_the_key_named() {
     ] {
         let error = load(profile, &[&format!("{key}={value}")]).unwrap_err();
         assert!(error.to_string().contains(&format!("`{key}`")), "{error}");
-    }
-}
-
-/// An MSR that some profile has, one beside it, or any.
-fn msrs() -> impl Strategy<Value = u32> {
-    let ranges: Vec<_> = ["amd-zen4", "intel-arch"]
-        .into_iter()
-        .flat_map(|name| {
-            load(name, &[])
-                .unwrap()
-                .x86
-                .msr_ranges()
-                .collect::<Vec<_>>()
-        })
-        .collect();
-    let near = prop::sample::select(ranges).prop_flat_map(|msrs| msrs.start() - 1..=msrs.end() + 1);
-    prop_oneof![15 => near, 1 => any::<u32>()]
-}
-
-fn values() -> impl Strategy<Value = u64> {
-    let running = |code: u64, bits: u64| any::<u64>().prop_map(move |any| code | EN | any & bits);
-    prop_oneof![
-        any::<u64>(),
-        running(INSTRUCTIONS, USR | OS | INT),
-        running(INSTRUCTIONS, USR | OS | INT | 1 << 41),
-        running(0xfe04, u64::MAX << 40),
-        (0..1000u64).prop_map(u64::wrapping_neg),
-        (0..0x2000u64, 0..70u64).prop_map(|(low, high)| (high / 2) << 32 | low >> (high % 13)),
-    ]
-}
-
-proptest! {
-    #![proptest_config(testing::seeded())]
-
-    #[test]
-    fn arbitrary_accesses_keep_the_contract_with_the_back_end(
-        profile in prop::sample::select(&["amd-zen2", "amd-zen4", "intel-arch"]),
-        steps in prop::collection::vec((msrs(), values(), 0..4u8, any::<u64>(), 16..64u32), 0..200),
-    ) {
-        let mut rig = Rig::new(profile, &SMALL_CACHES);
-        rig.stream(0, 100);
-        for (msr, value, mode, instructions, shift) in steps {
-            rig.work.run(Modes::from_bits_truncate(1 << mode), instructions >> shift);
-            let routed = rig.config.msr_ranges().any(|range| range.contains(&msr));
-            prop_assert_eq!(rig.pmu.wrmsr(msr, value, &mut rig.work) != Outcome::NotOurs, routed);
-            prop_assert_eq!(rig.pmu.rdmsr(msr, &mut rig.work) != Outcome::NotOurs, routed);
-            if let Outcome::Done(count) = rig.pmu.rdpmc(msr & 0x4000_001f, mode, value, &mut rig.work) {
-                prop_assert!(count < 1 << 48);
-            }
-            rig.cpuid_on(msr, msr & 0x8000_003f, mode.into());
-            // A deadline that a poll does not move would spin the back end.
-            rig.pmu.poll(&mut rig.work);
-            for demand in rig.pmu.demands() {
-                prop_assert!(demand.due.is_none_or(|due| due > rig.work.total(demand.selection)));
-            }
-        }
     }
 }

@@ -2,13 +2,6 @@ use super::*;
 use crate::device::x86::rdt::{PQR_ASSOC, QM_CTR, QM_EVTSEL};
 use crate::snapshot::{self, Snapshot};
 
-const PROFILES: [(&str, &str); 4] = [
-    ("amd-zen2", "x86.amd_core.counters=4"),
-    ("amd-zen2", "x86.amd_core.counters=6"),
-    ("amd-zen4", "x86.smt=true"),
-    ("intel-arch", "x86.intel_core.counters=8"),
-];
-
 impl Rig {
     fn save(&mut self) -> Snapshot {
         let x86 = snapshot::X86 {
@@ -74,38 +67,5 @@ fn bandwidth_counts_on_under_the_same_rmid_through_two_moves() {
         rig = rig.moved();
         assert_eq!(rig.shared_demands(), [Event::L3Misses]);
         assert_eq!(rig.read(QM_CTR), 1000 * moves);
-    }
-}
-
-proptest! {
-    #![proptest_config(testing::seeded())]
-
-    #[test]
-    fn a_guest_cannot_tell_a_restored_pmu_from_the_one_that_was_saved(
-        (profile, setting) in prop::sample::select(&PROFILES),
-        steps in prop::collection::vec((msrs(), values(), 0..4u8, 0..2000u64), 0..200),
-    ) {
-        let run = |rig: &mut Rig, &(msr, value, mode, instructions): &(u32, u64, u8, u64)| {
-            let pmi = rig.pmu.take_pmi();
-            let outcome = rig.pmu.wrmsr(msr, value, &mut rig.work);
-            rig.work.run(Modes::from_bits_truncate(1 << mode), instructions);
-            (pmi, outcome, rig.pmu.any_counter_enabled(), rig.shared_demands())
-        };
-        let registers = |rig: &mut Rig| {
-            rig.stream(1, 160);
-            // Occupancy is that of the new host's cache.
-            let msrs = rig.config.msr_ranges().flatten().filter(|msr| *msr != QM_CTR);
-            msrs.map(|msr| rig.pmu.rdmsr(msr, &mut rig.work)).collect::<Vec<_>>()
-        };
-        let (before, after) = steps.split_at(steps.len() * 3 / 4);
-        let mut old = Rig::new(profile, &[SMALL_CACHES[0], SMALL_CACHES[1], setting]);
-        before.iter().for_each(|step| drop(run(&mut old, step)));
-        old.stream(0, 160);
-        let mut new = old.moved();
-        prop_assert_eq!(registers(&mut old), registers(&mut new));
-        for step in after {
-            prop_assert_eq!(run(&mut old, step), run(&mut new, step));
-        }
-        prop_assert_eq!(registers(&mut old), registers(&mut new));
     }
 }

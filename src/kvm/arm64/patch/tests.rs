@@ -1,94 +1,14 @@
-use std::sync::Mutex;
-
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use zerocopy::IntoBytes;
 
 use super::*;
-
-const BASE: u64 = 0x4020_0000;
-const ADD: u32 = 0x8b02_0020;
-const RET: u32 = 0xd65f_03c0;
-const MRS_X1_ID: u32 = 0xd538_0501;
-const MSR_PMCR_X0: u32 = 0xd51b_9c00;
-const MRS_X0_TPIDR: u32 = 0xd538_d080;
-
-// The parts of the test's kernel, a segment each, after the header's.
-const TEXT: usize = 0x1_0000;
-const RODATA: usize = 0x2_0000;
-const INIT: usize = 0x3_0000;
-const END: usize = 0x4_0000;
-const PADDING: usize = RODATA - 0x1000;
-
-/// A kernel at [`BASE`], which is all the memory there is.
-struct Kernel(Mutex<Vec<u8>>);
-
-impl GuestRam for Kernel {
-    fn read(&self, address: u64, bytes: &mut [u8]) -> bool {
-        self.with(address, bytes.len(), |ram| bytes.copy_from_slice(ram))
-    }
-
-    fn write(&self, address: u64, bytes: &[u8]) -> bool {
-        self.with(address, bytes.len(), |ram| ram.copy_from_slice(bytes))
-    }
-}
-
-impl Kernel {
-    fn new() -> Self {
-        let kernel = Self(Mutex::new(vec![0; END]));
-        kernel.put(0x10, &[u32::try_from(END).unwrap()]);
-        kernel.put(0x38, &[u32::from_le_bytes(*b"ARM\x64")]);
-        kernel.put(TEXT, &vec![ADD; (PADDING - TEXT) / 4]);
-        kernel.put(PADDING - 4, &[RET]);
-        kernel.put(RODATA, &[7; 0x400]);
-        kernel.put(INIT, &[ADD; 0x400]);
-        kernel.put(TEXT + 0x100, &[MRS_X1_ID]);
-        kernel
-    }
-
-    fn with(&self, address: u64, length: usize, work: impl FnOnce(&mut [u8])) -> bool {
-        let start = usize::try_from(address.wrapping_sub(BASE)).unwrap();
-        let mut ram = self.0.lock().unwrap();
-        let rest = ram.get_mut(start..);
-        rest.and_then(|rest| rest.get_mut(..length))
-            .map(work)
-            .is_some()
-    }
-
-    fn put(&self, offset: usize, words: &[u32]) {
-        assert!(self.write(BASE + offset as u64, words.as_bytes()));
-    }
-
-    fn get<const N: usize>(&self, offset: u64) -> [u32; N] {
-        let mut words = [0; N];
-        assert!(self.read(BASE + offset, words.as_mut_bytes()));
-        words
-    }
-
-    fn bytes(&self) -> Vec<u8> {
-        self.0.lock().unwrap().clone()
-    }
-
-    /// Patches it. A refusal must leave every byte as it was.
-    fn patch(&self) -> Result<Patch, Refusal> {
-        let before = self.bytes();
-        let wanted = [SystemRegister::ID_AA64DFR0_EL1, SystemRegister::PMCR_EL0];
-        let patch = Patch::plan(self, BASE, |access| wanted.contains(&access.register));
-        assert!(self.bytes() == before);
-        patch.inspect(|patch| patch.apply(self).unwrap())
-    }
-
-    /// The offset to which the word at `offset` branches.
-    fn target(&self, offset: usize) -> Option<u64> {
-        let [word] = self.get(offset as u64);
-        let distance = (word << 6).cast_signed() >> 4;
-        (word >> 26 == B >> 26).then(|| (offset as u64).wrapping_add_signed(distance.into()))
-    }
-}
+use crate::fuzz::kernel_image::{
+    ADD, BASE, INIT, Kernel, MRS_X0_TPIDR, MSR_PMCR_X0, PADDING, RET, RODATA, TEXT,
+};
 
 #[test]
 fn accesses_in_text_and_in_init_code_branch_to_stubs_in_the_texts_padding() {
-    let kernel = Kernel::new();
+    let kernel = Kernel::at(BASE);
     kernel.put(INIT + 0x200, &[MSR_PMCR_X0, MRS_X0_TPIDR]);
     kernel.patch().unwrap();
     let stubs = [TEXT + 0x100, INIT + 0x200].map(|site| kernel.target(site).unwrap());
@@ -102,7 +22,7 @@ fn accesses_in_text_and_in_init_code_branch_to_stubs_in_the_texts_padding() {
 
 #[test]
 fn a_stub_is_known_wherever_the_kernel_maps_itself() {
-    let kernel = Kernel::new();
+    let kernel = Kernel::at(BASE);
     kernel.put(INIT, &[MSR_PMCR_X0, WFI]);
     let patch = kernel.patch().unwrap();
     for base in [BASE, 0xffff_a3c7_1e60_0000] {
@@ -123,7 +43,7 @@ fn a_stub_is_known_wherever_the_kernel_maps_itself() {
 
 #[test]
 fn a_restored_patch_knows_the_same_stubs_and_an_impossible_one_is_refused() {
-    let kernel = Kernel::new();
+    let kernel = Kernel::at(BASE);
     kernel.put(INIT, &[MSR_PMCR_X0, WFI]);
     let (patch, mut saved) = (kernel.patch().unwrap(), snapshot::Arm64::default());
     patch.save(&mut saved);
@@ -152,7 +72,7 @@ fn a_restored_patch_knows_the_same_stubs_and_an_impossible_one_is_refused() {
 
 #[test]
 fn tables_and_the_built_in_initramfs_are_left_alone() {
-    let kernel = Kernel::new();
+    let kernel = Kernel::at(BASE);
     kernel.put(RODATA + 0x100, &[MSR_PMCR_X0, ADD]);
     kernel.put(RODATA + 0x8000, &[MSR_PMCR_X0]);
     kernel.put(INIT + 0x2000, &[u32::from_le_bytes(*b"0707"); 28]);
@@ -184,7 +104,7 @@ fn a_kernel_that_cannot_be_patched_whole_is_refused_untouched() {
         (PADDING, &[ADD; 0x400], no_room),
     ];
     for (offset, words, refusal) in cases {
-        let kernel = Kernel::new();
+        let kernel = Kernel::at(BASE);
         kernel.put(offset, words);
         assert_eq!(kernel.patch().unwrap_err(), refusal);
     }
@@ -192,7 +112,7 @@ fn a_kernel_that_cannot_be_patched_whole_is_refused_untouched() {
 
 #[test]
 fn a_kernel_is_not_patched_twice() {
-    let kernel = Kernel::new();
+    let kernel = Kernel::at(BASE);
     kernel.patch().unwrap();
     assert_eq!(kernel.patch().unwrap_err(), Refusal::NoIdRead);
 }
@@ -215,34 +135,10 @@ proptest! {
 
     #[test]
     fn an_access_amid_compressed_data_is_never_patched(mut noise: [u32; 32], after: [u32; 32]) {
-        let kernel = Kernel::new();
+        let kernel = Kernel::at(BASE);
         noise[31] = MSR_PMCR_X0;
         kernel.put(RODATA + 0x100, &[noise, after].concat());
         let _ = kernel.patch();
         prop_assert_eq!(kernel.get(RODATA as u64 + 0x100), noise);
-    }
-
-    #[test]
-    fn any_image_is_refused_or_changed_only_at_accesses_and_in_padding(
-        edits in prop::collection::vec(
-            (
-                prop_oneof![0..16_usize, 0..END / 4 - 64, Just(END / 4 - 64)],
-                prop_oneof![any::<u32>(), Just(0), Just(ADD), Just(MSR_PMCR_X0)],
-                1..=64_usize,
-            ),
-            0..12,
-        ),
-    ) {
-        let kernel = Kernel::new();
-        for (index, word, count) in edits {
-            kernel.put(4 * index, &vec![word; count]);
-        }
-        let before = kernel.bytes();
-        let _ = kernel.patch();
-        let after = kernel.bytes();
-        for (old, new) in before.as_chunks::<4>().0.iter().zip(after.as_chunks().0) {
-            let word = u32::from_le_bytes(*old);
-            prop_assert!(old == new || word == 0 || Move::decode(word).is_some());
-        }
     }
 }
