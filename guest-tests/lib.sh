@@ -130,6 +130,11 @@ record() {
 	same "$record_name-event" "$(perf evlist -i perf.data 2>&1 | head -n 1)" "$record_event"
 }
 
+# recorded KIND: how many records of that kind, such as SAMPLE, perf.data has.
+recorded() {
+	perf report -i perf.data --stats 2>/dev/null | awk -v kind="$1" '$1 == kind && !count { count = $3 } END { print count + 0 }'
+}
+
 # tabulate: writes perf.data's samples to samples.txt as `COUNT PROCESS [MODE] SYMBOL`, and states
 # their number as a fact.
 tabulate() {

@@ -3,11 +3,6 @@
 
 . /guest-tests/lib.sh
 
-# recorded KIND: how many records of that kind, such as SAMPLE, perf.data has.
-recorded() {
-	perf report -i perf.data --stats 2>/dev/null | awk -v kind="$1" '$1 == kind && !count { count = $3 } END { print count + 0 }'
-}
-
 # finish_sampling: states how many alerts the guest took, and ends the test.
 finish_sampling() {
 	fact alerts "$(awk '$1 == "CMS:" { for (i = 2; $i ~ /^[0-9]+$/; i++) sum += $i } END { print sum + 0 }' /proc/interrupts)"

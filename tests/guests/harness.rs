@@ -100,6 +100,7 @@ pub struct Boot {
     pub kernel: String,
     pub cpus: u32,
     options: Vec<String>,
+    wrapper: Vec<String>,
 }
 
 impl Boot {
@@ -110,6 +111,7 @@ impl Boot {
             kernel: String::new(),
             cpus: 1,
             options: Vec::new(),
+            wrapper: Vec::new(),
         }
     }
 
@@ -131,14 +133,22 @@ impl Boot {
         self
     }
 
+    /// Has `vpmu` started by a command that takes it as its last arguments.
+    pub fn under<const N: usize>(self, command: [&str; N]) -> Self {
+        let wrapper = command.map(String::from).into();
+        Self { wrapper, ..self }
+    }
+
     /// The command that runs a script, named from `guest-tests/`.
     pub fn command(
         &self,
         script: &str,
         arguments: &[impl AsRef<OsStr>],
     ) -> Result<Command, Failed> {
-        let mut command = Command::new(VPMU);
+        let mut words = self.wrapper.iter().map(String::as_str).chain([VPMU]);
+        let mut command = Command::new(words.next().unwrap_or(VPMU));
         command
+            .args(words)
             .args([
                 "run",
                 "--arch",

@@ -10,13 +10,13 @@ use crate::harness::{Boot, Run, VPMU, ensure, full, matrix, sampling_fails_witho
 const KERNELS: [&str; 2] = ["6.1", "6.12"];
 
 /// The report's account of the samples, once it has been found to balance.
-struct Books {
+pub struct Books {
     ring_blocks: u64,
     written: u64,
     lost: u64,
 }
 
-fn books(run: &Run) -> Result<Books, Failed> {
+pub fn books(run: &Run) -> Result<Books, Failed> {
     let reported = |key: &str| run.reported(&format!("/sampling/{key}"));
     let (written, lost) = (reported("samples_written")?, reported("samples_lost")?);
     ensure!(
