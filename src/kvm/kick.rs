@@ -118,16 +118,11 @@ impl Kick {
         KICKED.with(|kicked| kicked.swap(false, SeqCst))
     }
 
-    /// Makes sure of a kick by `deadline`, or else that the timer stops within [`LINGER`]. An earlier
-    /// kick does no harm, so a deadline that moves later, or comes and goes, costs no system call.
+    /// Makes sure of a kick by `deadline`, or else that the timer stops within [`LINGER`].
     pub fn schedule(&mut self, deadline: Option<Instant>, now: Instant) -> Result<(), Error> {
-        let armed_for = self.armed_for.filter(|&time| time > now);
-        let Some(deadline) = deadline.or(armed_for.map(|_| now + LINGER)) else {
+        let Some(deadline) = rearm(self.armed_for, deadline, now) else {
             return Ok(());
         };
-        if armed_for.is_some_and(|time| time <= deadline) {
-            return Ok(());
-        }
         let wait = (deadline - now).max(Duration::from_nanos(1));
         self.armed_for = Some(deadline);
         // SAFETY: all zeros is a valid `itimerspec`, and the timer lives as long as `self`.
@@ -140,10 +135,51 @@ impl Kick {
     }
 }
 
+/// The new time for a timer that is `armed_for` one, if it needs any. An earlier kick does no harm,
+/// so a deadline that moves later, or comes and goes, costs only a few system calls a second: those
+/// that put off a kick which is near, and no longer needed soon.
+fn rearm(armed_for: Option<Instant>, deadline: Option<Instant>, now: Instant) -> Option<Instant> {
+    let Some(armed_for) = armed_for.filter(|&time| time > now) else {
+        return deadline;
+    };
+    let soon = now + LINGER / 2;
+    let put_off = armed_for < soon && deadline.is_some_and(|time| time >= soon);
+    Some(deadline.unwrap_or(now + LINGER)).filter(|&time| put_off || time < armed_for)
+}
+
 impl Drop for Kick {
     fn drop(&mut self) {
         IMMEDIATE_EXIT.with(|current| current.store(null_mut(), SeqCst));
         // SAFETY: the timer is ours, and is not used again.
         unsafe { libc::timer_delete(self.timer) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: Duration = Duration::from_millis(1);
+
+    #[test]
+    fn a_deadline_that_comes_and_goes_costs_no_kick_and_few_calls() {
+        let (start, mut armed_for, mut calls) = (Instant::now(), None, 0);
+        for step in 0..1000 {
+            let now = start + step * MS;
+            assert!(armed_for.is_none_or(|time| time > now));
+            let new = rearm(armed_for, (step % 2 == 0).then_some(now + LINGER), now);
+            (armed_for, calls) = (new.or(armed_for), calls + u32::from(new.is_some()));
+        }
+        assert_eq!(calls, 20);
+    }
+
+    #[test]
+    fn a_timer_is_never_late_and_is_not_started_without_a_deadline() {
+        let now = Instant::now();
+        let [near, far] = [1, 2].map(|count| Some(now + count * MS));
+        assert_eq!(rearm(far, near, now), near);
+        assert_eq!(rearm(near, far, now), None);
+        assert_eq!(rearm(near, None, now), None);
+        assert_eq!(rearm(near, None, now + MS), None);
     }
 }

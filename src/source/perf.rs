@@ -258,6 +258,8 @@ impl PerfEvents {
         let missing = |e: &HostEvent| e.due.is_some() && matches!(e.file, Err(Gap::Unserved));
         if self.events.iter().any(|e| e.lingers() || missing(e)) {
             self.review.get_or_insert(now + LINGER);
+        } else {
+            self.review = None;
         }
         self.review
     }
