@@ -88,7 +88,7 @@ pub fn section() -> Result<(), Failed> {
         row("  host events made or reprogrammed", made, ..=0.0, "");
     }
 
-    // Every other exit to the VMM is one access. Ending lingering events takes up to ten kicks a second.
+    // Every other exit to the VMM is one access.
     let kicks = figures.added("vpmu", "sampling", "kicks")?;
     let accesses = figures.added("vpmu", "sampling", "user-exits")? - kicks;
     row(

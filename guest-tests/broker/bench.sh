@@ -49,7 +49,7 @@ side() {
 	ask first "echo $rotation_ms >/sys/bus/event_source/devices/cpu/perf_event_mux_interval_ms"
 	measure "$side_name-multiplexing" "perf stat -e '$USER_GROUP,$KERNEL_GROUP'"
 	measure "$side_name-repeating" "perf stat -e '$USER_GROUP,$USER_GROUP'"
-	measure "$side_name-sampling" 'perf record -q -B -N --no-bpf-event -o perf.data -e instructions:u -c 40000003'
+	measure "$side_name-sampling" 'perf record -q -B -N --no-bpf-event -o perf.data -e instructions:u -c 10000019'
 	measure "$side_name-idle" ''
 	stop_tenant first
 }
@@ -64,7 +64,7 @@ mount_resctrl
 start_tenant first '' --cpus 2 --set kvm.broker=$SOCKET
 check first 'mount_resctrl; mkdir $RESCTRL/mon_groups/a; in_group mon_groups/a 64 1'
 for load in same:/dev/null other:$RESCTRL/mon_groups/a/tasks; do
-	window "rmid-${load%%:*}" "echo 'taskset 2 workload take_turns 300 >${load#*:}' >/tmp/first.in; read -r _ <&8" \
+	window "rmid-${load%%:*}" "echo 'taskset 2 workload take_turns 60 >${load#*:}' >/tmp/first.in; read -r _ <&8" \
 		'instructions user-exits' -e instructions:H -e kvm:kvm_userspace_exit
 done
 check first 'near every-switch-was-made "$(occupancy a)" $MIB $MIB'
