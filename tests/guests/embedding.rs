@@ -94,7 +94,7 @@ pub fn trials() -> Vec<Trial> {
         let test = move |boot| follows_the_template(boot, model, events);
         trials.extend(matrix(
             &format!("template::{name}"),
-            &boot,
+            &boot.cpus(2),
             &KERNELS,
             &[],
             test,

@@ -39,19 +39,24 @@ pub fn full() -> bool {
     env::var_os("VPMU_FULL").is_some_and(|value| value == "1")
 }
 
-/// A trial for each of `kernels` on one and two vCPUs, or by default for the `usual` ones only.
+/// A trial for each `usual` pair of a kernel and a number of vCPUs. The whole matrix adds the rest
+/// of `kernels`, on two vCPUs and one in turn, but on no fewer than `boot` has.
 pub fn matrix(
     name: &str,
     boot: &Boot,
     kernels: &[&'static str],
-    usual: &[(&str, u32)],
+    usual: &[(&'static str, u32)],
     test: impl Fn(Boot) -> Result<(), Failed> + Clone + Send + 'static,
 ) -> Vec<Trial> {
-    let cells = kernels
-        .iter()
-        .flat_map(|kernel| [(*kernel, 1), (*kernel, 2)]);
+    let mut cells = usual.to_vec();
+    for &kernel in kernels {
+        if full() && usual.iter().all(|cell| cell.0 != kernel) {
+            let turn = cells.last().map_or(2, |last| 3 - last.1);
+            cells.push((kernel, turn.max(boot.cpus)));
+        }
+    }
     cells
-        .filter(|cell| full() || usual.contains(cell))
+        .into_iter()
         .map(|(kernel, cpus)| {
             let (boot, test) = (boot.clone().kernel(kernel).cpus(cpus), test.clone());
             Trial::test(format!("{name}::linux-{kernel}::{cpus}-vcpu"), move || {

@@ -1,5 +1,5 @@
 //! Boots stock kernels and runs `guest-tests/` in them. `VPMU_FULL=1` selects the whole matrix of
-//! kernels and vCPU counts, and `--nocapture` shows every check's figure.
+//! profiles, kernels and back ends, and `--nocapture` shows every check's figure.
 
 mod arm64;
 mod arm64_kvm;

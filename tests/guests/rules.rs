@@ -170,8 +170,8 @@ pub fn trials() -> Vec<Trial> {
         ("s390x", "s390-z15", &KERNELS[..2]),
     ] {
         let name = format!("rules::no_false_alarms::{pmu}");
-        let all = matrix(&name, &Boot::new(arch, pmu), kernels, &[], no_false_alarms);
-        trials.extend(all.into_iter().filter(|it| it.name().ends_with("2-vcpu")));
+        let boot = Boot::new(arch, pmu).cpus(2);
+        trials.extend(matrix(&name, &boot, kernels, &[], no_false_alarms));
     }
     trials
 }

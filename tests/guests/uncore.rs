@@ -27,13 +27,12 @@ pub fn trials() -> Vec<Trial> {
         ("amd-zen4", true, &[("latest", 2)]),
     ] {
         let name = format!("uncore::{pmu}::{}", if smt { "smt" } else { "no-smt" });
-        let boot = Boot::new("x86_64", pmu);
+        // A lone vCPU has no sibling.
+        let boot = Boot::new("x86_64", pmu).cpus(if smt { 2 } else { 1 });
         trials.extend(matrix(&name, &boot, &KERNELS, usual, move |boot| {
             counters(boot, smt)
         }));
     }
-    // A lone vCPU has no sibling.
-    trials.retain(|trial| !(trial.name().contains("::smt::") && trial.name().ends_with("1-vcpu")));
     if full() {
         for (pmu, smt, kernel, cpus) in [
             ("amd-zen2", true, "6.1", 2),
