@@ -55,7 +55,7 @@ impl Fetch {
         let mut json: Value = paths.collect();
         json["machine"] =
             json!([board.qemu, &["-cpu", &target.profile.qemu_cpu(target.arch)]].concat());
-        json["append"] = json!(kernel_command_line(options, board.kernel));
+        json["append"] = json!(kernel_command_line(options, target.arch, board.kernel));
         Ok(serde_json::to_string_pretty(&json)?)
     }
 }

@@ -15,9 +15,7 @@ use crate::cli::transport::Transport;
 use crate::rig::plan::{Account, Plan, Running};
 use crate::source::host_events::EVENTS;
 
-/// The adapter paces interrupts. Where exits are slow, perf's own throttle would also set in, and
-/// put most samples just after the tick that lifts it.
-const KERNEL_ARGUMENTS: &str = "console=ttyS0 pci=off sysctl.kernel.perf_cpu_time_max_percent=0";
+const KERNEL_ARGUMENTS: &str = "console=ttyS0 pci=off";
 
 /// Why this host's KVM cannot boot Linux, if it cannot.
 pub fn usable() -> Result<()> {
@@ -91,7 +89,7 @@ impl Plan {
         Ok(Self {
             cpus: launch.options.cpus.try_into()?,
             memory: launch.memory,
-            command_line: kernel_command_line(launch.options, KERNEL_ARGUMENTS),
+            command_line: kernel_command_line(launch.options, launch.target.arch, KERNEL_ARGUMENTS),
             profile,
         })
     }

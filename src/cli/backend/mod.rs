@@ -17,6 +17,7 @@ use super::root;
 use super::target::Target;
 use super::transport::Transport;
 use crate::check::{Finding, Report};
+use crate::profile::Arch;
 
 /// For every guest.
 const KERNEL_ARGUMENTS: &str = concat!(
@@ -25,6 +26,10 @@ const KERNEL_ARGUMENTS: &str = concat!(
     // These skip slow work that a short-lived guest without a network has no use for.
     "audit=0 cryptomgr.notests init_on_alloc=0 initcall_blacklist=jent_mod_init lsm=capability retain_initrd",
 );
+
+/// Interrupts are slow in a guest, so perf would lower its sample rate and put most samples just
+/// after the tick that lifts its throttle. s390's driver does not time its interrupts.
+const NO_THROTTLE: &str = "sysctl.kernel.perf_cpu_time_max_percent=0";
 
 /// A machine to boot.
 pub struct Launch<'a> {
@@ -45,7 +50,7 @@ pub struct Launch<'a> {
 }
 
 /// The kernel's command line. `machine` has the back end's own arguments, `console=` among them.
-pub fn kernel_command_line(options: &RunOptions, machine: &str) -> String {
+pub fn kernel_command_line(options: &RunOptions, arch: Arch, machine: &str) -> String {
     // Printing is slow, so unless the log is wanted only warnings and worse reach the console.
     // A deterministic run must not change when the user asks for its log.
     let all = options.console.is_some() || options.hardware.deterministic;
@@ -54,6 +59,7 @@ pub fn kernel_command_line(options: &RunOptions, machine: &str) -> String {
     let kaslr = options.debug.gdb.map_or("", |_| " nokaslr");
     let ours = format!("{machine}{kaslr} {KERNEL_ARGUMENTS} loglevel={level} rdinit={INIT}");
     let mut parts = vec![ours.as_str()];
+    parts.extend((arch != Arch::S390x).then_some(NO_THROTTLE));
     parts.extend(options.root.as_ref().map(|_| root::KERNEL_ARGUMENTS));
     parts.extend(options.append.iter().map(String::as_str));
     parts.join(" ")

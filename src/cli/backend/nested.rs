@@ -24,18 +24,17 @@ use crate::cli::console::{self, Log};
 use crate::cli::image::kernel::Kernel;
 use crate::cli::image::rig::RigFiles;
 use crate::cli::image::{Image, Images};
-use crate::cli::options::{Accel, RunOptions};
+use crate::cli::options::{Accel, PmuOptions, RunOptions};
 use crate::cli::target::Target;
 use crate::cli::transport::Transport;
 use crate::cli::{cross, host};
 use crate::device::Provenance;
-use crate::profile::{Arch, Kind, Profile, SourceChoice};
+use crate::profile::{Arch, Kind, SourceChoice};
 use crate::rig::plan::Plan;
 use crate::rig::{self, Reply};
 
-/// The rig holds nothing to protect, so it does without defences that slow each exit. And because
-/// its interrupts are slow, its perf would throttle the adapter's events, which loses counts.
-const KERNEL_ARGUMENTS: &str = "mitigations=off sysctl.kernel.perf_cpu_time_max_percent=0";
+/// The rig holds nothing to protect, so it does without defences that slow each exit.
+const KERNEL_ARGUMENTS: &str = "mitigations=off";
 /// The memory that the rig needs beyond its files and its guest's.
 const OWN_MEMORY: u64 = 192 << 20;
 /// How long a rig that is up gets to stop its machine and reply.
@@ -74,13 +73,12 @@ impl Nested {
         Ok(Self {
             tcg: Tcg::new(arch, options, images)?,
             kernel: images.kernel(arch, None)?,
-            target: Target {
-                faults: Default::default(),
-                deterministic: false,
-                profile: Profile::load(if counts { pmu } else { "none" }, &[])?,
-                arch,
-                accel: Accel::Tcg,
-            },
+            target: PmuOptions {
+                pmu: Some(if counts { pmu } else { "none" }.into()),
+                arch: Some(arch),
+                ..PmuOptions::default()
+            }
+            .target(Accel::Tcg)?,
             modules,
             virtualization,
             program: program.transpose()?,

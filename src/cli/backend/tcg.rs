@@ -211,7 +211,10 @@ impl Backend for Tcg {
         ])
         .args([OsStr::new("-kernel"), kernel.quickest().as_ref()])
         .args([OsStr::new("-initrd"), initramfs.as_ref()])
-        .args(["-append", &kernel_command_line(options, board.kernel)]);
+        .args([
+            "-append",
+            &kernel_command_line(options, self.arch, board.kernel),
+        ]);
 
         let transport = self.transport(kernel);
         if transport == Transport::Virtio {

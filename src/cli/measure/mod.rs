@@ -20,8 +20,6 @@ use super::tool::Tool;
 const KERNEL_ARGUMENTS: &str = concat!(
     // The same addresses in every run give the same counts.
     "norandmaps ",
-    // Interrupts are slow in an emulator, so the kernel would throttle sampling, which skews a profile.
-    "sysctl.kernel.perf_cpu_time_max_percent=0 ",
     // The program runs as root and alone, and neither tool traces. Without these, it starts sooner.
     "mitigations=off initcall_blacklist=ftrace_check_for_weak_functions,param_sysfs_builtin_init,",
     "trace_eval_init,tracer_init_tracefs",
