@@ -1,32 +1,12 @@
-//! The options that watch a driver: `--strict`, `--trace`, `--gdb` and `--break-on`.
-
-use std::num::NonZeroU16;
-use std::path::PathBuf;
+//! The rules, as the command line picks them and tells of their findings.
 
 use anyhow::{Context, Result, ensure};
-use clap::Args;
 use strum::VariantArray;
 
+use super::options::DebugOptions;
 use super::output::note;
 use crate::check::{Finding, Rule};
 use crate::profile::Profile;
-
-/// The options that watch a driver.
-#[derive(Args, Clone, Default)]
-pub struct DebugOptions {
-    /// Exit 123 if the guest kernel warns, or its driver breaks a rule of severity `error`.
-    #[arg(long)]
-    pub strict: bool,
-    /// Write each access to the PMU and each interrupt to this file, as one JSON object a line.
-    #[arg(long, value_name = "FILE")]
-    pub trace: Option<PathBuf>,
-    /// Let gdb attach on this port of 127.0.0.1, and turn KASLR off.
-    #[arg(long, value_name = "PORT")]
-    pub gdb: Option<NonZeroU16>,
-    /// Stop the guest for gdb when it breaks this rule (see `vpmu list rules`).
-    #[arg(long, value_name = "RULE")]
-    pub break_on: Option<String>,
-}
 
 impl DebugOptions {
     /// The rule of `--break-on`, which must be one that can be broken on `profile`.

@@ -4,15 +4,15 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use strum::VariantArray;
 
 use super::backend::kvm;
 use super::cache::Cache;
-use super::debian;
-use super::image::kernel;
 use super::image::qemu::Qemu;
+use super::image::{build, kernel};
 use super::output::table;
+use super::{debian, host};
 use crate::profile::Arch;
 
 /// `vpmu doctor`.
@@ -38,14 +38,35 @@ pub fn text() -> Result<String> {
             ),
         ]);
     }
-    let kvm = kvm::usable().map_or_else(|error| format!("no: {error:#}"), |()| "yes".to_owned());
-    rows.push(["kvm".to_owned(), kvm]);
+    rows.push(["kvm".to_owned(), answer(kvm::usable())]);
     rows.push(["host counters".to_owned(), host_counters()]);
+    for &arch in Arch::VARIANTS {
+        let compiler = host::require([host::compiler(arch)]);
+        rows.push([format!("vpmu test {arch}"), answer(compiler)]);
+    }
+    rows.push(["apple kernels".to_owned(), answer(build::check_tools())]);
+    rows.push(["scripts/test".to_owned(), answer(test_tools())]);
     Ok(table(rows))
 }
 
+fn answer(check: Result<()>) -> String {
+    check.map_or_else(|error| format!("no: {error:#}"), |()| "yes".to_owned())
+}
+
+/// Asks the script that has the list what the project's own tests lack.
+fn test_tools() -> Result<()> {
+    let script = include_str!("../../scripts/install-tools");
+    let output = Command::new("bash")
+        .args(["-c", script, "install-tools", "--check"])
+        .output()
+        .context("cannot run bash")?;
+    let lacking = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), lacking.trim().replace('\n', " "));
+    Ok(())
+}
+
 fn signatures() -> &'static str {
-    match Command::new("gpgv").arg("--version").output() {
+    match which::which("gpgv") {
         Ok(_) => "yes, with gpgv",
         Err(_) => "no, so nothing can be fetched: install the package gpgv or gnupg",
     }

@@ -16,7 +16,7 @@ use crate::source;
 #[derive(Args)]
 pub struct List {
     /// What to list.
-    #[arg(value_enum, default_value = "profiles")]
+    #[arg(value_enum, ignore_case = true, default_value = "profiles")]
     topic: Topic,
     /// Print JSON.
     #[arg(long)]

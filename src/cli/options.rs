@@ -1,6 +1,8 @@
 //! The options that describe a guest.
 
+use std::convert::Infallible;
 use std::ffi::{OsStr, OsString};
+use std::num::NonZeroU16;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,11 +10,12 @@ use std::time::Duration;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum, ValueHint};
 
-use super::debug::DebugOptions;
 use crate::profile::Arch;
 
 /// The most vCPUs that every machine type takes.
 const MAX_CPUS: i64 = 64;
+/// Every machine type has the address space for this much memory.
+const MAX_MEMORY: u64 = 512 << 30;
 
 /// What runs the guest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
@@ -41,7 +44,7 @@ pub struct PmuOptions {
     #[arg(long, value_name = "x86_64|aarch64|s390x", value_parser = arch)]
     pub arch: Option<Arch>,
     /// Inject a fault (see `vpmu list faults`; repeatable).
-    #[arg(long, value_name = "NAME[=VALUE]")]
+    #[arg(long, value_name = "NAME[=VALUE]", value_parser = lower_case)]
     pub fault: Vec<String>,
     /// The seed of all that is left to chance.
     #[arg(long, value_name = "N", default_value_t)]
@@ -58,7 +61,7 @@ pub struct RunOptions {
     #[command(flatten)]
     pub hardware: PmuOptions,
     /// What runs the guest.
-    #[arg(long, value_enum, default_value_t)]
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
     pub accel: Accel,
     /// A Debian series (6.1, 6.12, latest), a kernel file or its build folder [default: 6.12].
     #[arg(long, value_name = "SERIES|FILE|BUILD_DIR")]
@@ -134,6 +137,23 @@ impl RunOptions {
     }
 }
 
+/// The options that watch a driver.
+#[derive(Args, Clone, Default)]
+pub struct DebugOptions {
+    /// Exit 123 if the guest kernel warns, or its driver breaks a rule of severity `error`.
+    #[arg(long)]
+    pub strict: bool,
+    /// Write each access to the PMU and each interrupt to this file, as one JSON object a line.
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+    /// Let gdb attach on this port of 127.0.0.1, and turn KASLR off.
+    #[arg(long, value_name = "PORT")]
+    pub gdb: Option<NonZeroU16>,
+    /// Stop the guest for gdb when it breaks this rule (see `vpmu list rules`).
+    #[arg(long, value_name = "RULE", value_parser = lower_case)]
+    pub break_on: Option<String>,
+}
+
 /// One `--copy`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Copy {
@@ -141,6 +161,10 @@ pub struct Copy {
     pub host: PathBuf,
     /// Its path in the guest or, with a final slash, the folder to put it in.
     pub guest: String,
+}
+
+fn lower_case(text: &str) -> Result<String, Infallible> {
+    Ok(text.to_ascii_lowercase())
 }
 
 fn arch(text: &str) -> Result<Arch, &'static str> {
@@ -154,7 +178,7 @@ fn size(text: &str) -> Result<u64, &'static str> {
         text.find(|c: char| !c.is_ascii_digit())
             .unwrap_or(text.len()),
     );
-    let scale: u64 = match unit.to_ascii_uppercase().as_str() {
+    let scale: u64 = match unit.trim().to_ascii_uppercase().as_str() {
         "" | "M" | "MB" | "MIB" => 1 << 20,
         "G" | "GB" | "GIB" => 1 << 30,
         _ => 0,
@@ -164,8 +188,8 @@ fn size(text: &str) -> Result<u64, &'static str> {
         .ok()
         .and_then(|number| scale.checked_mul(number));
     bytes
-        .filter(|&bytes| bytes > 0)
-        .ok_or("expected a size such as 512M or 2G")
+        .filter(|bytes| (1..=MAX_MEMORY).contains(bytes))
+        .ok_or("expected a whole number of M or G, such as 512M or 2G, up to 512G")
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -199,7 +223,7 @@ fn package(text: &str) -> Result<String, &'static str> {
     };
     text.splitn(2, '/')
         .all(valid)
-        .then(|| text.to_owned())
+        .then(|| text.to_ascii_lowercase())
         .ok_or("expected a Debian package's NAME or NAME/SUITE")
 }
 
@@ -231,7 +255,7 @@ mod tests {
     fn sizes_take_binary_units_and_default_to_mebibytes() {
         assert_eq!(size("512"), Ok(512 << 20));
         assert_eq!(size("2g"), Ok(2 << 30));
-        for bad in ["", "0", "G", "1.5G", "-1", "5K", "99999999999999G"] {
+        for bad in ["", "0", "G", "1.5G", "-1", "5K", "513G", "99999999999999G"] {
             assert!(size(bad).is_err(), "{bad}");
         }
     }

@@ -106,7 +106,7 @@ fn execute(target: &Target, options: &RunOptions, tool: Option<&Tool>) -> Result
     )
     .seeded(target.deterministic.then_some(target.faults.seed));
     let initramfs = overlay.finish(options, target.arch, &kernel, &userland, &protocol, tool)?;
-    let memory = memory(options, tool, initramfs.file().metadata()?.len())?;
+    let memory = memory(options, tool, initramfs.footprint)?;
 
     let create = |path: &Path| {
         File::create(path).with_context(|| format!("cannot write --console {}", path.display()))
@@ -129,7 +129,7 @@ fn execute(target: &Target, options: &RunOptions, tool: Option<&Tool>) -> Result
             target,
             options,
             kernel: &kernel,
-            initramfs: &initramfs.path(),
+            initramfs: &initramfs.file.path(),
             memory,
             ports: ports.into(),
             trace: tracer.as_ref().map(Tracer::path),
@@ -182,9 +182,9 @@ fn execute(target: &Target, options: &RunOptions, tool: Option<&Tool>) -> Result
 }
 
 /// The guest's memory in bytes.
-fn memory(options: &RunOptions, tool: Option<&Tool>, initramfs: u64) -> Result<u64> {
+fn memory(options: &RunOptions, tool: Option<&Tool>, files: u64) -> Result<u64> {
     // The archive and its files are in memory together, and the files may fill only half of the rest.
-    let least = KERNEL_MEMORY + 3 * initramfs;
+    let least = KERNEL_MEMORY + 3 * files;
     let free = match options.root.is_some() || tool.is_some() {
         true => FREE_MEMORY_FOR_PROGRAMS,
         false => FREE_MEMORY,

@@ -74,7 +74,7 @@ fn users(text: &str) -> Result<RangeInclusive<u32>, &'static str> {
 fn event(name: &str) -> Result<Event, String> {
     let found = EVENTS
         .into_iter()
-        .find(|event| event.to_string() == name.trim());
+        .find(|event| event.to_string().eq_ignore_ascii_case(name.trim()));
     found.ok_or_else(|| {
         format!(
             "expected some of {}",

@@ -1,7 +1,7 @@
 //! The files that users keep: baselines, lock files and profiles of their programs.
 
-use std::fs::{self, File, Permissions};
-use std::io::{self, BufWriter, Read, Write};
+use std::fs::{self, Permissions};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -9,8 +9,10 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use crate::profile::input;
+
 /// Far more than a baseline or a lock file needs.
-const LIMIT: u64 = 16 << 20;
+const LIMIT_MIB: u64 = 16;
 
 #[derive(Deserialize)]
 struct Head {
@@ -19,11 +21,7 @@ struct Head {
 
 /// Reads a JSON file whose key `format` is `format`, which is a kind and a version: `vpmu-lock/1`.
 pub fn read<T: DeserializeOwned>(path: &Path, format: &str) -> Result<T> {
-    let mut limited = File::open(path)?.take(LIMIT + 1);
-    let text = io::read_to_string(&mut limited);
-    ensure!(limited.limit() > 0, "it is larger than {} MiB", LIMIT >> 20);
-    let text = text.context("it is not readable as UTF-8 text")?;
-    let text = text.trim_start_matches('\u{feff}');
+    let text = &input::text(path, LIMIT_MIB)?;
     ensure!(!text.trim().is_empty(), "it is empty");
     let found = serde_json::from_str::<Head>(text)
         .with_context(|| format!("it is not JSON in the format {format}"))?

@@ -4,16 +4,19 @@ use std::ffi::OsStr;
 
 use anyhow::{Result, ensure};
 
+use super::cache::sha256;
 use super::host;
 use super::options::{Accel, PmuOptions, RunOptions};
 use super::root::Root;
 use crate::fault::Plan;
-use crate::profile::{Arch, Kind, Profile};
+use crate::profile::{self, Arch, Kind, Profile};
 
 /// A profile, with what follows from it.
 pub struct Target {
     /// The hardware that the guest sees.
     pub profile: Profile,
+    /// A built-in profile's name, or a file's hash. Baselines store it.
+    pub name: String,
     /// The guest's architecture.
     pub arch: Arch,
     /// The back end. Never [`Accel::Auto`].
@@ -26,7 +29,7 @@ pub struct Target {
 
 impl PmuOptions {
     /// The profile's name or file.
-    pub fn profile_name(&self, arch: Arch, accel: Accel) -> &OsStr {
+    fn profile_name(&self, arch: Arch, accel: Accel) -> &OsStr {
         let default = match (accel, arch) {
             (Accel::Kvm | Accel::NestedKvm, _) => "host",
             (_, Arch::X86_64) => "amd-zen4",
@@ -44,7 +47,12 @@ impl PmuOptions {
     /// The same, for the architecture `usual` unless the options name another.
     fn target_or(&self, accel: Accel, usual: Arch) -> Result<Target> {
         let arch = self.arch.unwrap_or(usual);
-        let profile = Profile::load(self.profile_name(arch, accel), &self.set)?;
+        let asked = self.profile_name(arch, accel);
+        let (profile, table) = Profile::load_with_table(asked, &self.set)?;
+        let name = match profile::builtin_names().find(|it| asked.eq_ignore_ascii_case(it)) {
+            Some(name) => name.to_owned(),
+            None => format!("file {:.12}", sha256(serde_json::to_vec(&table)?)),
+        };
         if let (Some(own), Some(asked)) = (profile.arch, self.arch) {
             ensure!(
                 own == asked,
@@ -70,6 +78,7 @@ impl PmuOptions {
             faults: Plan::new(&self.fault, self.seed, &profile)?,
             arch: profile.arch.unwrap_or(arch),
             profile,
+            name,
             accel,
         })
     }

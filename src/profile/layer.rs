@@ -1,22 +1,21 @@
 //! A profile is layers of TOML: a base, a file that extends it, and overrides. Each layer keeps
 //! its text, so that an error can name the line that it comes from.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
-use super::{BUILTIN, Error};
+use super::{BUILTIN, Error, input};
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
+const MAX_FILE_MIB: u64 = 1;
 const EXTENDS: &str = "extends";
 
 pub struct Layer {
     origin: Origin,
     text: String,
-    table: Table,
+    pub table: Table,
 }
 
 enum Origin {
@@ -62,15 +61,7 @@ impl Layer {
     }
 
     pub fn file(path: &Path) -> Result<Self, Error> {
-        let read = || -> io::Result<String> {
-            let mut limited = File::open(path)?.take(MAX_FILE_BYTES + 1);
-            let text = io::read_to_string(&mut limited);
-            if limited.limit() == 0 {
-                return Err(io::Error::other("it is larger than the limit of 1 MiB"));
-            }
-            text
-        };
-        let text = read().map_err(|cause| Error::Read {
+        let text = input::text(path, MAX_FILE_MIB).map_err(|cause| Error::Read {
             path: path.to_owned(),
             cause,
         })?;
@@ -152,20 +143,40 @@ impl Layer {
 }
 
 /// The layers as one table, in which later ones win key by key.
-pub fn merge(layers: &[Layer]) -> Table {
-    fn overlay(below: &mut Table, above: &Table) {
-        for (key, value) in above {
-            match (below.get_mut(key), value) {
-                (Some(Value::Table(below)), Value::Table(above)) => overlay(below, above),
-                _ => drop(below.insert(key.clone(), value.clone())),
-            }
-        }
-    }
+pub fn merge(layers: &[Layer]) -> Result<Table, Error> {
     let mut merged = Table::new();
-    layers
-        .iter()
-        .for_each(|layer| overlay(&mut merged, &layer.table));
-    merged
+    for layer in layers {
+        overlay(&mut merged, &layer.table)
+            .map_err(|key| blame(std::slice::from_ref(layer), &key, "names a code twice"))?;
+    }
+    Ok(merged)
+}
+
+/// `0xC0`, `0xc0` and `0x0c0` are one key. The error is a dotted key that `above` has twice.
+fn overlay(below: &mut Table, above: &Table) -> Result<(), String> {
+    let code = |key: &str| {
+        let digits = key.strip_prefix("0x").or(key.strip_prefix("0X"))?;
+        u64::from_str_radix(digits, 16).ok()
+    };
+    let mut codes = BTreeSet::new();
+    let mut is_repeat = |key: &&String| code(key).is_some_and(|code| !codes.insert(code));
+    if let Some(key) = above.keys().find(&mut is_repeat) {
+        return Err(key.clone());
+    }
+    below.retain(|key, _| code(key).is_none_or(|code| !codes.contains(&code)));
+    for (key, value) in above {
+        let Value::Table(above) = value else {
+            below.insert(key.clone(), value.clone());
+            continue;
+        };
+        let mut table = match below.remove(key) {
+            Some(Value::Table(table)) => table,
+            _ => Table::new(),
+        };
+        overlay(&mut table, above).map_err(|rest| format!("{key}.{rest}"))?;
+        below.insert(key.clone(), table.into());
+    }
+    Ok(())
 }
 
 /// An error about `key`, placed in the last layer that comes nearest to setting it.

@@ -1,5 +1,6 @@
 //! Profiles: TOML descriptions of the hardware that a guest sees.
 
+pub(crate) mod input;
 mod kvm;
 mod layer;
 #[cfg(test)]
@@ -145,13 +146,23 @@ type Flaw = (&'static str, String);
 impl Profile {
     /// Loads a built-in profile, or else a file, and applies `KEY=VALUE` overrides to it.
     pub fn load(name_or_file: impl AsRef<OsStr>, overrides: &[String]) -> Result<Self, Error> {
-        let path = Path::new(&name_or_file);
+        Self::load_with_table(name_or_file.as_ref(), overrides).map(|(profile, _)| profile)
+    }
+
+    /// The same, with what the file or the built-in profile itself says. A pipe can be read only once.
+    pub(crate) fn load_with_table(
+        name_or_file: &OsStr,
+        overrides: &[String],
+    ) -> Result<(Self, toml::Table), Error> {
+        let path = Path::new(name_or_file);
         let name = path.to_string_lossy();
         let is_file = path.is_file() || name.contains(['/', '.']);
-        let mut layers = vec![match Layer::builtin(&name) {
+        let top = match Layer::builtin(&name) {
             Err(Error::Unknown { .. }) if is_file => Layer::file(path)?,
             layer => layer?,
-        }];
+        };
+        let (table, mut layers) = (top.table.clone(), vec![top]);
+        // Only a built-in profile can be extended, so there is no loop.
         while let Some(base) = layers[0].take_base()? {
             layers.insert(0, base);
         }
@@ -159,13 +170,13 @@ impl Profile {
             layers.push(Layer::assignment(text)?);
         }
         let profile: Self =
-            serde_path_to_error::deserialize(layer::merge(&layers)).map_err(|error| {
+            serde_path_to_error::deserialize(layer::merge(&layers)?).map_err(|error| {
                 layer::blame(&layers, &error.path().to_string(), error.inner().message())
             })?;
         profile
             .check()
             .map_err(|(key, message)| layer::blame(&layers, key, &message))?;
-        Ok(profile)
+        Ok((profile, table))
     }
 
     /// The profile as a file that stands alone.
@@ -222,25 +233,15 @@ impl Profile {
             return Err(("kvm.in_kernel", "belongs only in the profile `none`".into()));
         }
         self.cache.check()?;
-        if self.x86 != x86::Config::default() && !(described && self.arch == Some(Arch::X86_64)) {
-            return Err((
-                "x86",
-                "belongs only in a profile that describes an x86_64 PMU".into(),
-            ));
-        }
-        if self.arm64 != arm64::Config::default()
-            && !(described && self.arch == Some(Arch::Aarch64))
-        {
-            return Err((
-                "arm64",
-                "belongs only in a profile that describes an aarch64 PMU".into(),
-            ));
-        }
-        if self.s390 != s390::Config::default() && !(described && self.arch == Some(Arch::S390x)) {
-            return Err((
-                "s390",
-                "belongs only in a profile that describes an s390x PMU".into(),
-            ));
+        for (key, arch, is_set) in [
+            ("x86", Arch::X86_64, self.x86 != Default::default()),
+            ("arm64", Arch::Aarch64, self.arm64 != Default::default()),
+            ("s390", Arch::S390x, self.s390 != Default::default()),
+        ] {
+            if is_set && !(described && self.arch == Some(arch)) {
+                let message = format!("belongs only in a profile that describes an {arch} PMU");
+                return Err((key, message));
+            }
         }
         self.arm64
             .check()

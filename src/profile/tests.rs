@@ -98,8 +98,27 @@ fn unreadable_file_names_the_cause() {
         Profile::load("missing.toml", &[]),
         &["missing.toml", "No such file"],
     );
-    assert_refused(load_text(b"\xff\xfea\0"), &["UTF-8"]);
-    assert_refused(Profile::load("/dev/zero", &[]), &["1 MiB"]);
+    assert_refused(load_text(b"\xff\xfea\0"), &["UTF-16"]);
+    assert_refused(load_text(b"\n# caf\xe9"), &["line 2 is not UTF-8"]);
+    assert_refused(load_text("\n".repeat((1 << 20) + 1)), &["1 MiB"]);
+    assert_refused(Profile::load("/dev/zero", &[]), &["not a regular file"]);
+}
+
+#[test]
+fn an_event_code_overrides_its_base_however_it_is_spelt() {
+    let load = |lines| {
+        load_text(format!(
+            "extends = 'amd-zen4'\n[x86.amd_core.events]\n{lines}"
+        ))
+    };
+    for line in ["0xC0 = 'loads'", "0X00c0 = 'loads'"] {
+        let core = load(line).unwrap().x86.amd_core.unwrap();
+        assert_eq!(core.events.get(0xc0), Some(Event::Loads), "{line}");
+    }
+    assert_refused(
+        load("0xC0 = 'loads'\n0xc0 = 'stores'"),
+        &["line 4", "`x86.amd_core.events.0xc0`", "twice"],
+    );
 }
 
 #[test]

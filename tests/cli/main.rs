@@ -138,7 +138,13 @@ fn qemu_takes_what_qemu_args_prints_from_an_awkward_cache() {
 #[test]
 fn doctor_says_how_to_get_what_is_missing() {
     let report = text(&exits(0, vpmu(&["doctor"]).env("PATH", "/nonexistent")).stdout);
-    assert!(report.contains("install the package gpgv"), "{report}");
+    for advice in [
+        "install the package gpgv",
+        "apt-get install gcc-s390x-linux-gnu",
+        "apt-get install bc bison",
+    ] {
+        assert!(report.contains(advice), "{report}");
+    }
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use rustix::fs::{CWD, Mode, mkfifoat};
+
 use crate::{fake_qemu, fetched, refuses, vpmu};
 
 #[test]
@@ -79,7 +81,9 @@ fn bad_options_are_named() {
     for (options, word) in [
         (&["--cpus", "0"][..], "--cpus"),
         (&["--memory", "lots"], "--memory"),
-        (&["--memory", "64M"], "too small"),
+        (&["--memory", "64m"], "too small"),
+        (&["--memory", "536870912"], "up to 512G"),
+        (&["--cpus", "65"], "--cpus"),
         (&["--timeout", "0"], "--timeout"),
         (&["--env", "A B=c"], "NAME=VALUE"),
         (&["--copy", "/nonexistent:/x"], "no such file"),
@@ -93,6 +97,57 @@ fn bad_options_are_named() {
         (&["--qemu-arg", "-nonesuch"], "-nonesuch: invalid option"),
     ] {
         refuses(vpmu(&["run"]).args(options).arg("true"), &[word]);
+    }
+}
+
+#[test]
+fn a_file_that_is_endless_huge_or_utf_16_is_refused_at_once() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name| folder.path().join(name);
+    mkfifoat(CWD, path("fifo"), Mode::RWXU).unwrap();
+    let huge = fs::File::create(path("huge")).unwrap();
+    huge.set_len(1 << 32).unwrap();
+    fs::write(path("wide"), b"\xff\xfe{\0}\0").unwrap();
+    for (line, if_huge, if_wide) in [
+        ("run --pmu FILE true", "limit of 1 MiB", "UTF-16"),
+        ("run --lock FILE true", "limit of 16 MiB", "UTF-16"),
+        ("stat --baseline FILE true", "limit of 16 MiB", "UTF-16"),
+        ("test --expect FILE", "limit of 1 MiB", "UTF-16"),
+        ("test --script FILE", "limit of 16 MiB", "byte-order mark"),
+        ("run --perf FILE true", "limit of 1024 MiB", "compiled"),
+        ("run --initrd FILE true", "limit of 1024 MiB", ""),
+        ("run --copy FILE true", "at most 1 GiB", ""),
+        ("run --kernel FILE true", "not a Linux kernel", ""),
+    ] {
+        let files = [
+            ("/dev/zero", "file"),
+            ("./fifo", "fifo"),
+            ("./huge", if_huge),
+            ("./wide", if_wide),
+        ];
+        for (file, words) in files.into_iter().filter(|(_, words)| !words.is_empty()) {
+            let line = line.replace("FILE", file);
+            let line: Vec<_> = line.split(' ').collect();
+            refuses(vpmu(&line).current_dir(&folder), &[file, words]);
+        }
+    }
+}
+
+#[test]
+fn names_in_another_letter_case_get_as_far_as_the_usual_ones() {
+    let cache = tempfile::tempdir().unwrap();
+    for line in [
+        "run --pmu AMD-Zen4 --arch X86_64 --accel TCG --kernel Latest --memory 512m",
+        "run --fault Lost-PMI --break-on X86.Reserved-Bits --gdb 1 --package XZ-Utils",
+        "stat -e Instructions:U,l1-dcache-LOADS,RC0,Page-Faults",
+        "record -e CYCLES --call-graph DWARF -o a.SVG",
+    ] {
+        let mut command = vpmu(&line.split(' ').collect::<Vec<_>>());
+        command.args(["--offline", "true"]).current_dir(&cache);
+        refuses(
+            command.env("VPMU_CACHE_DIR", cache.path()),
+            &["--offline forbids"],
+        );
     }
 }
 
@@ -140,7 +195,6 @@ fn stat_and_record_refuse_what_they_cannot_measure_before_a_boot() {
         ("stat --limit 1 true", "--baseline"),
         ("stat --baseline report.json --limit NaN true", "--limit"),
         ("stat --baseline report.json true", "vpmu-stat/1"),
-        ("stat --baseline /dev/zero true", "larger than"),
         ("record -o a.png true", ".svg, .folded or .data"),
         ("record -o none/a.svg true", "does not exist"),
         ("record -o folder.svg true", "no regular file"),

@@ -1,20 +1,23 @@
 //! Checking Debian's signature on a release file.
 
+use std::env;
+use std::path::Path;
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use crate::cli::scratch::Scratch;
+use crate::profile::input;
 
+const KEYRING_LIMIT_MIB: u64 = 64;
 const ARCHIVE_KEYS: &str = include_str!("../../../images/debian-archive-keys.asc");
 
 /// The text that `signed` carries, if a trusted key signed it.
 pub fn verify(signed: &[u8]) -> Result<String> {
     let keyring = Scratch::with(&match env::var_os("VPMU_KEYRING") {
-        Some(file) => fs::read(&file)
-            .with_context(|| format!("cannot read VPMU_KEYRING {}", file.display()))?,
+        Some(file) => read_keyring(file.as_ref())
+            .with_context(|| format!("cannot use VPMU_KEYRING {}", file.display()))?,
         None => dearmor(ARCHIVE_KEYS)?,
     })?;
     let input = Scratch::with(signed)?;
@@ -45,6 +48,15 @@ pub fn verify(signed: &[u8]) -> Result<String> {
         "it has no good signature by a trusted archive key"
     );
     Ok(String::from_utf8(output.stdout)?)
+}
+
+fn read_keyring(path: &Path) -> Result<Vec<u8>> {
+    let keyring = input::bytes(path, KEYRING_LIMIT_MIB)?;
+    ensure!(
+        memchr::memmem::find(&keyring, b"-----BEGIN PGP").is_none(),
+        "it is armoured text; `gpg --dearmor` makes a keyring of it"
+    );
+    Ok(keyring)
 }
 
 /// gpgv reads only binary keyrings. The armour's lines start with `-`, and its checksum with `=`.

@@ -10,8 +10,8 @@ use std::{env, slice, thread};
 use anyhow::{Context, Result, ensure};
 use liblzma::read::XzDecoder;
 
-use super::catalog::CATALOG;
-use super::kernel::Kernel;
+use super::config::Config;
+use super::kernel::{self, Kernel};
 use super::{Images, Wanted, kconfig, modules};
 use crate::cli::debian::{Archive, Package};
 use crate::cli::host;
@@ -23,17 +23,13 @@ use crate::profile::Arch;
 const SMALL: [&str; 2] = ["CONFIG_EXPERT=y", "CONFIG_CC_OPTIMIZE_FOR_SIZE=y"];
 /// Leads to a suite's newest source package, whose name starts the same way.
 const SOURCE_PACKAGE: &str = "linux-source";
-const CROSS_PREFIX: &str = "aarch64-linux-gnu-";
 /// How many of its last lines a failed build shows.
 const LOG_LINES: usize = 25;
 
 impl Images<'_> {
     /// Like [`Images::kernel`], but a series is built from source if `target`'s driver needs that.
     pub fn kernel_for(&mut self, target: &Target, choice: Option<&OsStr>) -> Result<Kernel> {
-        let series: &OsStr = choice.unwrap_or(CATALOG.default_series.as_ref());
-        let found = series
-            .to_str()
-            .and_then(|name| CATALOG.port(target.arch).kernels.get_key_value(name));
+        let found = kernel::packaged(target.arch, choice);
         let (Some((series, package)), Some(_)) = (found, &target.profile.arm64.apple) else {
             return self.kernel(target.arch, choice);
         };
@@ -62,12 +58,7 @@ impl Images<'_> {
 
 /// Fills `folder` like the image of a packaged kernel.
 fn build(archive: &Archive, packages: &[Package], options: &[&str], folder: &Path) -> Result<()> {
-    let prefix = if host::arch()? == Arch::Aarch64 {
-        ""
-    } else {
-        CROSS_PREFIX
-    };
-    check_tools(prefix)?;
+    check_tools()?;
     if io::stderr().is_terminal() {
         note(
             "no Debian kernel has Apple's PMU driver, so building one; this takes a few minutes, once",
@@ -95,19 +86,12 @@ fn build(archive: &Archive, packages: &[Package], options: &[&str], folder: &Pat
     let tree = tree.context("the packages have no source")?;
 
     fs::write(tree.join("wanted.config"), options.join("\n") + "\n")?;
-    make(
-        &tree,
-        prefix,
-        &["KCONFIG_ALLCONFIG=wanted.config", "allnoconfig"],
-    )?;
-    let config = fs::read_to_string(tree.join(".config"))?;
+    make(&tree, &["KCONFIG_ALLCONFIG=wanted.config", "allnoconfig"])?;
+    let config = Config::read(&tree.join(".config"))?;
     for option in options {
-        ensure!(
-            config.lines().any(|line| line == *option),
-            "its Kconfig does not accept {option}"
-        );
+        ensure!(config.has(option), "its Kconfig does not accept {option}");
     }
-    make(&tree, prefix, &["Image"])?;
+    make(&tree, &["Image"])?;
 
     fs::create_dir(folder.join(modules::FOLDER))?;
     for (built, kept) in [
@@ -120,25 +104,14 @@ fn build(archive: &Archive, packages: &[Package], options: &[&str], folder: &Pat
     Ok(())
 }
 
-fn check_tools(prefix: &str) -> Result<()> {
-    let mut tools = ["bc", "bison", "flex", "gcc", "make"]
-        .map(|name| (name.to_owned(), name))
-        .to_vec();
-    if !prefix.is_empty() {
-        tools.push((format!("{prefix}gcc"), "gcc-aarch64-linux-gnu"));
-    }
-    tools.retain(|(program, _)| host::find_program(program).is_none());
-    let (programs, packages): (Vec<String>, Vec<&str>) = tools.into_iter().unzip();
-    ensure!(
-        programs.is_empty(),
-        "PATH lacks {}; on Debian, run `apt-get install {}`",
-        programs.join(", "),
-        packages.join(" ")
-    );
-    Ok(())
+/// Says what this host lacks to build the kernel.
+pub fn check_tools() -> Result<()> {
+    let plain = ["bc", "bison", "flex", "gcc", "make"].map(|name| (name.into(), name.into()));
+    let cross = Some(host::compiler(Arch::Aarch64)).filter(|it| !plain.contains(it));
+    host::require(plain.into_iter().chain(cross))
 }
 
-fn make(tree: &Path, prefix: &str, arguments: &[&str]) -> Result<()> {
+fn make(tree: &Path, arguments: &[&str]) -> Result<()> {
     let log_path = tree.join("make.log");
     let log = File::create(&log_path)?;
     let jobs = thread::available_parallelism().map_or(1, usize::from);
@@ -147,7 +120,7 @@ fn make(tree: &Path, prefix: &str, arguments: &[&str]) -> Result<()> {
             "-s",
             &format!("-j{jobs}"),
             "ARCH=arm64",
-            &format!("CROSS_COMPILE={prefix}"),
+            &format!("CROSS_COMPILE={}", host::cross_prefix(Arch::Aarch64)),
         ])
         .args(arguments)
         .current_dir(tree)

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use super::config::Config;
+
 /// Each architecture's line in a `.config`, and the file that boots.
 const IMAGES: [(&str, &str); 3] = [
     ("CONFIG_X86_64=y", "arch/x86/boot/bzImage"),
@@ -15,12 +17,9 @@ const IMAGES: [(&str, &str); 3] = [
 /// The kernel that was built in `folder`.
 pub fn kernel(folder: &Path) -> Result<PathBuf> {
     let name = folder.display();
-    let config = fs::read_to_string(folder.join(".config")).with_context(|| {
-        format!("{name} is not a kernel's build folder: cannot read its .config")
-    })?;
-    let found = IMAGES
-        .iter()
-        .find(|(symbol, _)| config.lines().any(|line| line == *symbol));
+    let config = Config::read(&folder.join(".config"))
+        .with_context(|| format!("{name} is not a kernel's build folder"))?;
+    let found = IMAGES.iter().find(|(setting, _)| config.has(setting));
     let (_, image) =
         found.with_context(|| format!("{name} is not configured for x86-64, arm64 or s390"))?;
     let image = folder.join(image);

@@ -2,29 +2,27 @@
 
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::catalog::CATALOG;
 use super::kernel::Kernel;
-use super::tree::{Node, Tree, canonical, file_name, utf8};
-use super::userland::{self, FOLDERS, WORK};
-use super::{Image, kconfig, linked, new_root, settings};
-use crate::cli::options::{Copy, RunOptions};
+use super::tree::{Node, Tree, file_name};
+use super::{Image, copy, kconfig, linked, new_root, settings, userland};
+use crate::cli::options::RunOptions;
 use crate::cli::root::Root;
 use crate::cli::scratch::Scratch;
 use crate::cli::tool::Tool;
 use crate::cli::transport::{Protocol, Transport};
-use crate::profile::Arch;
+use crate::profile::{Arch, input};
 
 /// The guest's first process.
 pub const INIT: &str = "/.vpmu/init";
 /// Runs Debian's `perf` or the user's, without `--root`.
 const PERF: &str = "/usr/bin/perf";
-/// The most that `--copy` may bring in. An initramfs has to fit below 4 GiB, with room to unpack.
-const COPY_LIMIT: u64 = 1 << 30;
+/// The most that `--initrd` or `--perf` may have.
+const FILE_LIMIT_MIB: u64 = 1024;
 
 const FSTAB: &str = "\
 dev /dev devtmpfs defaults
@@ -64,35 +62,38 @@ fn common_files() -> Tree {
     tree
 }
 
+/// A run's whole initramfs.
+pub struct Initramfs {
+    /// Its archives.
+    pub file: Scratch,
+    /// About how much of the guest's memory its files take.
+    pub footprint: u64,
+}
+
 /// What one run adds to the userland.
 pub struct Overlay {
     tree: Tree,
     root: Option<Root>,
     /// The words that run the user's `perf`.
     own_perf: Option<String>,
-    initrd: Option<File>,
-    copied: u64,
+    initrd: Vec<u8>,
 }
 
 impl Overlay {
     /// Reads the user's files.
     pub fn new(options: &RunOptions) -> Result<Self> {
-        let open = |path: &Path| {
-            File::open(path).with_context(|| format!("cannot read --initrd {}", path.display()))
+        let read = |path: &Path| {
+            input::bytes(path, FILE_LIMIT_MIB)
+                .with_context(|| format!("cannot read --initrd {}", path.display()))
         };
-        let initrd = options.initrd.as_deref().map(open).transpose()?;
+        let initrd = options.initrd.as_deref().map(read).transpose()?;
         let mut overlay = Self {
             tree: common_files(),
             root: Root::of(options)?,
             own_perf: None,
-            initrd,
-            copied: 0,
+            initrd: initrd.unwrap_or_default(),
         };
-        for copy in &options.copy {
-            overlay
-                .add(copy)
-                .with_context(|| format!("cannot copy {} into the guest", copy.host.display()))?;
-        }
+        copy::add_all(&mut overlay.tree, overlay.root.as_ref(), &options.copy)?;
         if let Some(perf) = &options.perf {
             overlay
                 .add_perf(perf)
@@ -114,7 +115,7 @@ impl Overlay {
     fn add_perf(&mut self, perf: &Path) -> Result<()> {
         const HOME: &str = "/.vpmu/perf";
         let perf = fs::canonicalize(perf)?;
-        let data = fs::read(&perf)?;
+        let data = input::bytes(&perf, FILE_LIMIT_MIB)?;
         ensure!(
             data.starts_with(&object::elf::ELFMAG),
             "it is not a compiled program"
@@ -144,7 +145,7 @@ impl Overlay {
         userland: &Image,
         protocol: &Protocol,
         tool: Option<&Tool>,
-    ) -> Result<Scratch> {
+    ) -> Result<Initramfs> {
         let modules = self.add_modules(&options.module, arch, kernel, protocol.transport)?;
         let debians = match self.root {
             Some(_) => new_root::perf(arch),
@@ -153,7 +154,9 @@ impl Overlay {
         let perf = self.own_perf.take().unwrap_or(debians);
         let wrapper = include_str!("../../../images/perf").replace(PERF, &perf);
         if let Some(root) = &self.root {
-            kconfig::check_root(&kernel.config()?, arch)?;
+            if let Some(config) = kernel.config()? {
+                kconfig::check_root(&config, arch)?;
+            }
             new_root::prepare(
                 &mut self.tree,
                 root,
@@ -181,18 +184,15 @@ impl Overlay {
                 &mut out,
             )?;
         }
-        if let Some(initrd) = &mut self.initrd {
-            io::copy(initrd, &mut out).context("cannot read --initrd")?;
-            // The kernel looks for the next archive at a multiple of four bytes.
-            let end = out.stream_position()?;
-            io::copy(
-                &mut io::Read::take(io::repeat(0), end.next_multiple_of(4) - end),
-                &mut out,
-            )?;
-        }
-        self.tree.write_cpio(&mut out)?;
-        out.flush()?;
-        Ok(scratch)
+        // The kernel looks for the next archive at a multiple of four bytes.
+        self.initrd.resize(self.initrd.len().next_multiple_of(4), 0);
+        out.write_all(&self.initrd)?;
+        let others = out.stream_position()?;
+        self.tree.write_cpio(out)?;
+        Ok(Initramfs {
+            file: scratch,
+            footprint: others + self.tree.footprint(),
+        })
     }
 
     /// Adds the guest's modules, and returns those to load at boot.
@@ -233,60 +233,5 @@ impl Overlay {
         }
         modules.install(&mut self.tree);
         Ok(load)
-    }
-
-    /// Copies as `cp -r HOST GUEST` would from the guest's working folder.
-    fn add(&mut self, copy: &Copy) -> Result<()> {
-        let (mut guest, is_folder) = match &self.root {
-            Some(root) => new_root::destination(&mut self.tree, root, copy.guest.as_ref())?,
-            None => {
-                let guest = canonical(utf8(&Path::new(WORK).join(&copy.guest))?);
-                let is_folder = guest.is_empty()
-                    || FOLDERS.contains(&&*guest)
-                    || matches!(self.tree.0.get(&guest), Some(Node::Folder(_)));
-                (guest, is_folder)
-            }
-        };
-        let real = fs::canonicalize(&copy.host)?;
-        if copy.guest.ends_with('/') || is_folder && !real.is_dir() {
-            guest = format!(
-                "{guest}/{}",
-                utf8(copy.host.file_name().unwrap_or_default().as_ref())?
-            );
-        }
-        self.add_path(&real, &guest)
-    }
-
-    fn add_path(&mut self, host: &Path, guest: &str) -> Result<()> {
-        let found = host.symlink_metadata()?;
-        let mode = found.permissions().mode();
-        let node = if found.is_dir() {
-            for entry in fs::read_dir(host)? {
-                let entry = entry?;
-                let guest = format!("{guest}/{}", utf8(entry.file_name().as_ref())?);
-                self.add_path(&entry.path(), &guest)?;
-            }
-            if canonical(guest).is_empty() {
-                return Ok(());
-            }
-            Node::Folder(mode)
-        } else if found.is_symlink() {
-            Node::Link(utf8(&fs::read_link(host)?)?.to_owned())
-        } else if found.is_file() {
-            self.copied += found.len();
-            ensure!(
-                self.copied <= COPY_LIMIT,
-                "--copy takes at most {} GiB in all",
-                COPY_LIMIT >> 30
-            );
-            Node::File(
-                mode,
-                fs::read(host).with_context(|| format!("cannot read {}", host.display()))?,
-            )
-        } else {
-            bail!("{} is not a file, a folder or a link", host.display());
-        };
-        self.tree.insert(guest, node);
-        Ok(())
     }
 }

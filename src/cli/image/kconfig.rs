@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 use toml::Value;
 
+use super::config::Config;
 use crate::cli::target::Target;
 use crate::profile::Arch;
 
@@ -28,16 +29,12 @@ fn for_root(arch: Arch) -> impl Iterator<Item = &'static String> {
     (NEEDS.root.iter()).filter(move |option| arch != Arch::S390x || *option != "VIRTIO_PCI")
 }
 
-/// Refuses a kernel whose `config`, if it is known, cannot mount `--root`.
-pub fn check_root(config: &str, arch: Arch) -> Result<()> {
-    let is_on = |option: &String| {
-        let start = format!("{option}=");
-        config.lines().any(|line| line.starts_with(&start))
-    };
+/// Refuses a kernel whose `config` cannot mount `--root`.
+pub fn check_root(config: &Config, arch: Arch) -> Result<()> {
     let options = for_root(arch).map(|option| format!("CONFIG_{option}"));
-    let lacking: Vec<_> = options.filter(|option| !is_on(option)).collect();
+    let lacking: Vec<_> = options.filter(|option| !config.is_on(option)).collect();
     ensure!(
-        config.is_empty() || lacking.is_empty(),
+        lacking.is_empty(),
         "--root needs a kernel with {}; `vpmu kconfig --root` prints a whole fragment",
         lacking.join(", ")
     );
@@ -75,13 +72,9 @@ pub fn fragment(target: &Target, root: bool) -> Vec<String> {
 }
 
 /// An option that the driver of the device in that table of a profile needs, and `config` turns off.
-pub fn lacking(config: &str, table: &str) -> Option<String> {
+pub fn lacking(config: &Config, table: &str) -> Option<String> {
     let mut options = NEEDS.drivers[table]
         .iter()
         .map(|option| format!("CONFIG_{option}"));
-    options.find(|option| {
-        config
-            .lines()
-            .any(|line| line == format!("# {option} is not set"))
-    })
+    options.find(|option| config.is_off(option))
 }

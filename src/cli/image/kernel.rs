@@ -10,6 +10,7 @@ use object::read::elf::ElfFile64;
 use object::{Architecture, Endianness, Object, ReadCache};
 
 use super::catalog::CATALOG;
+use super::config::Config;
 use super::modules::{self, Modules};
 use super::tree::{canonical, file_name};
 use super::{Image, Images, build_folder};
@@ -49,15 +50,11 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// The text of its `.config`, which is empty for a bare file.
-    pub fn config(&self) -> Result<String> {
+    /// Its `.config`, which a bare file lacks.
+    pub fn config(&self) -> Result<Option<Config>> {
         let packaged = self.image.as_ref().map(|image| image.folder.join("config"));
-        match packaged.or_else(|| Some(self.build.as_ref()?.join(".config"))) {
-            Some(path) => {
-                fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
-            }
-            None => Ok(String::new()),
-        }
+        let path = packaged.or_else(|| Some(self.build.as_ref()?.join(".config")));
+        path.as_deref().map(Config::read).transpose()
     }
 
     /// Its modules, none of them picked yet. A bare file has none to pick from.
@@ -85,15 +82,23 @@ pub fn series(arch: Arch) -> Vec<&'static str> {
         .collect()
 }
 
+/// The series that `choice` names, and its package.
+pub(super) fn packaged(
+    arch: Arch,
+    choice: Option<&OsStr>,
+) -> Option<(&'static String, &'static String)> {
+    let choice = choice.unwrap_or(CATALOG.default_series.as_ref());
+    let mut kernels = CATALOG.port(arch).kernels.iter();
+    kernels.find(|(name, _)| {
+        choice == name.as_str() || choice.eq_ignore_ascii_case(name) && !Path::new(choice).exists()
+    })
+}
+
 impl Images<'_> {
     /// The kernel for `arch` that `choice` names: a series, a file or a build folder.
     pub fn kernel(&mut self, arch: Arch, choice: Option<&OsStr>) -> Result<Kernel> {
-        let choice = choice.unwrap_or(CATALOG.default_series.as_ref());
-        let Some((name, package)) = choice
-            .to_str()
-            .and_then(|name| CATALOG.port(arch).kernels.get_key_value(name))
-        else {
-            return from_file(arch, Path::new(choice));
+        let Some((name, package)) = packaged(arch, choice) else {
+            return from_file(arch, choice.unwrap_or_default().as_ref());
         };
         let follow = |name: &str| {
             KERNEL_PACKAGES
@@ -180,6 +185,10 @@ fn from_file(arch: Arch, path: &Path) -> Result<Kernel> {
         });
     }
     let name = path.display();
+    ensure!(
+        path.is_file() || !path.exists(),
+        "{name} is not a Linux kernel, nor a regular file"
+    );
     let header = header_arch(path).with_context(|| {
         format!(
             "the kernel {name} is neither a series for {arch} ({}) nor a readable file",

@@ -1,8 +1,10 @@
 //! Kernels, guest userlands and QEMU, built from Debian's packages into the cache.
 
-mod build;
+pub mod build;
 mod build_folder;
 mod catalog;
+mod config;
+mod copy;
 pub mod initramfs;
 pub mod kconfig;
 pub mod kernel;

@@ -56,7 +56,11 @@ impl Qemu {
     /// The emulator for `arch` on `PATH`, if it is recent enough.
     pub fn on_host(arch: Arch) -> Result<Self> {
         let name = program_name(arch);
-        Self::at(&host::find_program(&name).with_context(|| format!("{name} is not on PATH"))?)
+        Self::at(
+            &which::which(&name)
+                .ok()
+                .with_context(|| format!("{name} is not on PATH"))?,
+        )
     }
 }
 

@@ -15,6 +15,8 @@ use rustix::fs::FileType;
 const MERGED: [&str; 4] = ["bin", "lib", "lib64", "sbin"];
 /// Linux's limit on the links in one lookup.
 const MAX_LINKS: usize = 40;
+/// The guests' page size.
+const PAGE: u64 = 4096;
 
 /// What a path holds.
 #[derive(Clone)]
@@ -56,7 +58,22 @@ pub fn utf8(name: &Path) -> Result<&str> {
         .with_context(|| format!("the name {name:?} is not UTF-8"))
 }
 
+/// About how much of a guest's memory a node of `size` bytes takes. Even an empty one uses up an
+/// inode, of which the root file system allows one for each of its pages.
+pub fn footprint(size: u64) -> u64 {
+    size.max(1).next_multiple_of(PAGE)
+}
+
 impl Tree {
+    /// About how much of a guest's memory it takes.
+    pub fn footprint(&self) -> u64 {
+        let sizes = self.0.values().map(|node| match node {
+            Node::File(_, data) => data.len() as u64,
+            _ => 0,
+        });
+        sizes.map(footprint).sum()
+    }
+
     /// Puts `node` at `path`.
     pub fn insert(&mut self, path: &str, node: Node) {
         self.0.insert(canonical(path), node);

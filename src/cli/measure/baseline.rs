@@ -1,20 +1,19 @@
 //! What `vpmu stat --json` prints, and the gate that holds a later run to it.
 
+use std::fmt;
 use std::path::Path;
-use std::{fmt, fs};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::grouped;
-use crate::cli::cache::sha256;
 use crate::cli::image::Version;
 use crate::cli::options::RunOptions;
 use crate::cli::stored;
 use crate::cli::target::Target;
 use crate::device::Provenance;
-use crate::profile::{self, Arch};
+use crate::profile::Arch;
 
 /// A later release may add keys. It changes this only along with a reader for the old format.
 const FORMAT: &str = "vpmu-stat/1";
@@ -32,19 +31,9 @@ pub struct Machine {
 
 impl Machine {
     pub fn of(options: &RunOptions, target: &Target) -> Result<Self> {
-        let name = options.hardware.profile_name(target.arch, options.accel);
-        let builtin = profile::builtin_names().find(|it| name.eq_ignore_ascii_case(it));
-        let profile = match builtin {
-            Some(name) => name.to_owned(),
-            None => {
-                let text = fs::read_to_string(name)?;
-                let table: toml::Table = text.trim_start_matches('\u{feff}').parse()?;
-                format!("file {:.12}", sha256(serde_json::to_vec(&table)?))
-            }
-        };
         let accel = target.accel.to_possible_value();
         Ok(Self {
-            profile,
+            profile: target.name.clone(),
             set: options.hardware.set.clone(),
             arch: target.arch,
             accel: accel.context("it has no name")?.get_name().to_owned(),
@@ -63,7 +52,8 @@ impl fmt::Display for Machine {
 #[derive(Deserialize, Serialize)]
 pub struct Count {
     pub name: String,
-    /// `None` if the event is unavailable.
+    /// `None` if the event is unavailable. The key must be there, or a slip would open the gate.
+    #[serde(deserialize_with = "Option::deserialize")]
     pub count: Option<u64>,
     pub provenance: Provenance,
     #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
@@ -133,6 +123,11 @@ pub fn percent(text: &str) -> Result<f64, &'static str> {
         .ok_or("expected a percentage such as 0.5")
 }
 
+/// What an event's names have in common, however they are spelt.
+fn key(name: &str) -> String {
+    name.trim().to_ascii_lowercase()
+}
+
 /// A baseline, and the events that may rise from it by only so much.
 pub struct Gate {
     baseline: Vec<Count>,
@@ -167,9 +162,10 @@ impl Gate {
         );
         ensure!(status == 0, "its command failed with status {status}");
         let counted = baseline.events.iter().filter(|it| it.count.is_some());
-        let counted: Vec<String> = counted.map(|event| event.name.clone()).collect();
+        let counted: Vec<String> = counted.map(|event| key(&event.name)).collect();
+        let named: Vec<String> = named.iter().map(|name| key(name)).collect();
         ensure!(!counted.is_empty(), "it has no counts");
-        for name in named {
+        for name in &named {
             ensure!(
                 counted.contains(name),
                 "it has no count of {name}, only of {}",
@@ -182,7 +178,7 @@ impl Gate {
             .filter(|it| it.ends_with(":u"))
             .cloned()
             .collect();
-        let mut choices = [named, &user, &counted].into_iter();
+        let mut choices = [&named[..], &user, &counted].into_iter();
         let held = choices.find(|names| limit.is_some() && !names.is_empty());
         Ok(Self {
             baseline: baseline.events,
@@ -200,9 +196,10 @@ impl Gate {
     pub fn judge(&self, counts: &mut Counts) -> Result<Vec<String>> {
         let mut breaches = Vec::new();
         for event in &mut counts.events {
-            let then = self.baseline.iter().find(|it| it.name == event.name);
+            let name = key(&event.name);
+            let then = self.baseline.iter().find(|it| key(&it.name) == name);
             event.baseline = then.and_then(|it| it.count);
-            if !self.held.contains(&event.name) {
+            if !self.held.contains(&name) {
                 continue;
             }
             let (name, limit) = (&event.name, self.limit);
@@ -267,6 +264,15 @@ mod tests {
             let found = breaches(counts(user, 100), named, counts(user, 200));
             assert_eq!(found.unwrap(), failures);
         }
+    }
+
+    #[test]
+    fn an_event_is_held_in_any_letter_case() {
+        let mut then = counts(Some(100), 100);
+        then.events[0].name = "Instructions:U".into();
+        assert_eq!(breaches(then, &[], counts(Some(200), 200)).unwrap(), 1);
+        let (then, now) = (counts(Some(1), 100), counts(Some(1), 200));
+        assert_eq!(breaches(then, &["INSTRUCTIONS:K"], now).unwrap(), 1);
     }
 
     #[test]

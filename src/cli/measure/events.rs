@@ -52,7 +52,7 @@ pub enum Meaning {
 /// An event that the user asked for.
 #[derive(Debug)]
 pub struct Choice {
-    /// As the user spelt it.
+    /// The name that the user gave, in its usual letter case.
     pub name: String,
     /// As `perf` takes it.
     pub for_perf: String,
@@ -62,7 +62,10 @@ pub struct Choice {
 impl Choice {
     /// `name` is an event or a raw code of `target`'s profile, then perhaps `:u` or `:k`.
     pub fn new(name: &str, target: &Target) -> Result<Self> {
-        let (event, modes) = name.split_at(name.find(':').unwrap_or(name.len()));
+        let lower = name.trim().to_ascii_lowercase();
+        let (event, modes) = lower.split_at(lower.find(':').unwrap_or(lower.len()));
+        let mut capitalised = CACHE.into_iter();
+        let event = (capitalised.find(|it| it.eq_ignore_ascii_case(event))).unwrap_or(event);
         ensure!(
             ["", ":u", ":k", ":uk", ":ku"].contains(&modes),
             "unknown event {name:?}: only :u or :k may follow an event's name"
@@ -102,7 +105,10 @@ impl Choice {
             );
         };
         Ok(Self {
-            name: name.to_owned(),
+            name: match raw {
+                Some(_) => name.trim().to_owned(),
+                None => format!("{event}{modes}"),
+            },
             for_perf: spelling + modes,
             meaning,
         })

@@ -73,6 +73,7 @@ impl Format {
 }
 
 fn call_graph(text: &str) -> Result<String, String> {
+    let text = &*text.to_ascii_lowercase();
     let bytes = text.strip_prefix("dwarf,").map(str::parse);
     match (text, bytes) {
         ("dwarf", _) => Ok(format!("dwarf,{STACK_BYTES}")),

@@ -20,6 +20,8 @@ use crate::device::Provenance;
 
 /// The exit status when a count is past the limit.
 const PAST_LIMIT: u8 = 1;
+/// More than any PMU has counters, with all of the kernel's own events.
+const MOST_EVENTS: usize = 100;
 /// More than `perf` writes for any list of events that fits a PMU.
 const OUTPUT_LIMIT: u64 = 1 << 20;
 /// The signals that can end a program, by the C library's words for them.
@@ -82,6 +84,10 @@ pub fn run(options: &StatOptions) -> Result<u8> {
         Some(gate) => gate.events(),
         None => events::defaults(&target),
     };
+    ensure!(
+        names.len() <= MOST_EVENTS,
+        "one run counts at most {MOST_EVENTS} events"
+    );
     let choices = names.iter().map(|name| Choice::new(name, &target));
     let choices: Vec<Choice> = choices.collect::<Result<_>>()?;
 

@@ -56,12 +56,10 @@ pub fn run(arguments: &[OsString]) -> Result<(u8, String)> {
 
 /// Boots `test`. `arguments` come before its own, and make `vpmu run` write JSON to `report`.
 pub fn attempt(test: &Test, arguments: &[OsString], report: &Path) -> Result<Trial> {
-    let own = test
-        .options
-        .iter()
-        .map(String::as_str)
-        .chain(["--", "sh"])
-        .chain(test.command.iter().map(String::as_str));
+    let own = (test.packages.iter().map(|name| format!("--package={name}")))
+        .chain(test.options.clone())
+        .chain(["--", "sh"].map(String::from))
+        .chain(test.command.clone());
     let start = Instant::now();
     let (status, output) =
         run(&[arguments, &own.map(OsString::from).collect::<Vec<_>>()].concat())?;

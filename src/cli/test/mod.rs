@@ -8,7 +8,8 @@ mod suite;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 use std::thread;
 
@@ -23,12 +24,14 @@ use super::options::{Accel, RunOptions};
 use super::output::quote;
 use super::stored;
 use super::target::Target;
+use crate::profile::input;
 use expect::Expectations;
 use results::Results;
 use suite::Test;
 
 /// How long a test may take, in seconds, unless the user says otherwise.
 const TIMEOUT: u32 = 300;
+const SCRIPT_LIMIT_MIB: u64 = 16;
 /// The options that name one run's output, or stop it for a debugger.
 const FOR_ONE_RUN: [&str; 5] = ["break-on", "console", "gdb", "out", "trace"];
 
@@ -112,7 +115,16 @@ struct Session<'a> {
 /// Carries out `vpmu test`, and returns its exit status.
 pub fn run(options: &TestOptions, matches: &ArgMatches) -> Result<u8> {
     let (run, given) = (&options.run, Given::new(matches));
-    let target = run.hardware.target(run.accel)?;
+    let files = [&options.script, &run.lock, &run.initrd].map(Option::as_deref);
+    let profile = run.hardware.pmu.as_deref().map(Path::new);
+    for path in files.into_iter().chain([profile]).flatten() {
+        ensure!(
+            !path.metadata().is_ok_and(|it| it.file_type().is_fifo()),
+            "{} is a pipe, but each test has to read it again",
+            path.display()
+        );
+    }
+    let target = run.target()?;
     options
         .junit
         .iter()
@@ -144,7 +156,10 @@ pub fn run(options: &TestOptions, matches: &ArgMatches) -> Result<u8> {
     let mut images = Images::new(&cache, run)?;
     let kernel = images.kernel_for(&target, run.kernel.as_deref())?;
     backend::select(&target, run, &mut images)?;
-    images.userland(target.arch, &run.package)?;
+    for test in &tests {
+        let packages = [&run.package[..], &test.packages].concat();
+        images.userland(target.arch, &packages)?;
+    }
     let mut common = vec![joined("--copy=", files::tree(&cache, target.arch)?)];
     common[0].push(":/.");
     common.extend(
@@ -154,9 +169,7 @@ pub fn run(options: &TestOptions, matches: &ArgMatches) -> Result<u8> {
     );
 
     let (config, mut results) = (kernel.config()?, Results::default());
-    if config
-        .lines()
-        .any(|line| line == "CONFIG_PERF_EVENTS_AMD_UNCORE=m")
+    if (config.as_ref()).is_some_and(|config| config.has("CONFIG_PERF_EVENTS_AMD_UNCORE=m"))
         && target.profile.x86.amd_uncore.is_some()
     {
         common.push("--module=amd-uncore".into());
@@ -164,7 +177,7 @@ pub fn run(options: &TestOptions, matches: &ArgMatches) -> Result<u8> {
     tests.retain(|test| {
         let lacked = test
             .device
-            .and_then(|device| kconfig::lacking(&config, device));
+            .and_then(|device| kconfig::lacking(config.as_ref()?, device));
         lacked
             .inspect(|option| results.skip(&test.name, &format!("the kernel lacks {option}")))
             .is_none()
@@ -191,12 +204,12 @@ pub fn run(options: &TestOptions, matches: &ArgMatches) -> Result<u8> {
 /// The tests that the user asked for.
 fn select(options: &TestOptions, target: &Target) -> Result<Vec<Test>> {
     if let Some(script) = &options.script {
-        let text = std::fs::read(script)
+        let text = input::bytes(script, SCRIPT_LIMIT_MIB)
             .with_context(|| format!("cannot read --script {}", script.display()))?;
-        let clean = !text.starts_with("\u{feff}".as_bytes())
-            && memchr::memmem::find(&text, b"\r\n").is_none();
+        let marks: [&[u8]; 3] = ["\u{feff}".as_bytes(), b"\xff\xfe", b"\xfe\xff"];
         ensure!(
-            clean,
+            !marks.iter().any(|mark| text.starts_with(mark))
+                && memchr::memmem::find(&text, b"\r\n").is_none(),
             "{} has a byte-order mark or CRLF line ends, which a shell misreads",
             script.display()
         );

@@ -11,6 +11,8 @@ pub struct Test {
     pub device: Option<&'static str>,
     /// The script's path in the guest, and its arguments.
     pub command: Vec<String>,
+    /// The Debian packages that it needs.
+    pub packages: Vec<String>,
     /// Further options of `vpmu run`.
     pub options: Vec<String>,
     /// What the test's own fault declares.
@@ -136,10 +138,10 @@ fn arm64(profile: &Profile) -> Vec<Test> {
 fn s390(profile: &Profile) -> Vec<Test> {
     let mut tests = Vec::new();
     if profile.s390.counters.is_some() {
-        tests.push(
-            Test::new("cpum_cf", "s390.counters", "cpum_cf/counters.sh")
-                .with("--package=s390-tools"),
-        );
+        tests.push(Test {
+            packages: vec!["s390-tools".to_owned()],
+            ..Test::new("cpum_cf", "s390.counters", "cpum_cf/counters.sh")
+        });
     }
     if let Some(sampling) = &profile.s390.sampling {
         let test = |name: &str, arguments: &str| {
