@@ -74,6 +74,11 @@ impl Vcpus {
         }
     }
 
+    /// How many vCPUs the machine may come to have.
+    pub fn count(&self) -> usize {
+        self.states.len()
+    }
+
     /// The member at `offset` in an [`Entry`].
     pub fn member(&self, offset: usize) -> sys::Member {
         sys::Member {

@@ -1,5 +1,6 @@
 //! The CPU-measurement counter facility. Its counters have 64 bits and never interrupt.
 
+use std::cmp::Ordering;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -122,6 +123,7 @@ struct Mapped {
 pub(super) struct Counters {
     // Configuration.
     config: CountersConfig,
+    pub max_cpu_address: u16,
 
     // Guest-visible state.
     authorized: u16,
@@ -150,6 +152,7 @@ impl Counters {
         });
         Self {
             config: config.clone(),
+            max_cpu_address: 0,
             authorized: CounterSet::bits(&config.authorized),
             enabled: 0,
             active: 0,
@@ -165,7 +168,6 @@ impl Counters {
     }
 
     pub fn qctri(&mut self, address: u64, port: &mut Port) -> Result<(), Exception> {
-        let highest = self.config.numbers(CounterSet::Extended).end - 1;
         let halfwords = |fields: [u16; 4]| {
             let append = |word: u64, field: u16| word << 16 | u64::from(field);
             U64::new(fields.into_iter().fold(0, append))
@@ -177,7 +179,7 @@ impl Counters {
             self.enabled | self.automatic(),
             self.active | self.automatic(),
         ]);
-        block[1] = halfwords([highest, self.config.second_version, 0, 0]);
+        block[1] = halfwords([self.max_cpu_address, self.config.second_version, 0, 0]);
         port.store(address, &mut block, Item::CounterInformation)
     }
 
@@ -238,7 +240,11 @@ impl Counters {
         port.store(address, block, |_| {
             Item::Counter(numbers.next().unwrap_or_default())
         })?;
-        Ok(u8::from(count > installed) + 2 * u8::from(count < installed))
+        Ok(match count.cmp(&installed) {
+            Ordering::Equal => 0,
+            Ordering::Less => 1,
+            Ordering::Greater => 2,
+        })
     }
 
     pub fn authorize(&mut self, sets: &[CounterSet], port: &mut Port) {

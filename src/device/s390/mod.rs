@@ -89,6 +89,15 @@ impl Pmu {
         }
     }
 
+    /// Has QUERY COUNTER INFORMATION give that as the machine's highest CPU address, in place of 0.
+    #[must_use]
+    pub fn with_max_cpu_address(mut self, address: u16) -> Self {
+        if let Some(counters) = &mut self.counters {
+            counters.max_cpu_address = address;
+        }
+        self
+    }
+
     /// Attaches `perturbation`, if there is one, to a PMU in its reset state.
     #[must_use]
     pub fn perturbed(mut self, perturbation: Option<Box<dyn Perturbation>>) -> Self {

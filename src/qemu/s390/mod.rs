@@ -64,8 +64,10 @@ impl S390 {
         index: usize,
         cpu: &Cpu,
     ) -> Result<Self, String> {
-        let mut pmu =
-            Pmu::new(config, Arc::clone(tally)).perturbed(plugin().faults.perturbation(index));
+        let last = u16::try_from(plugin().vcpus.count() - 1).map_err(|_| "too many vCPUs")?;
+        let mut pmu = Pmu::new(config, Arc::clone(tally))
+            .with_max_cpu_address(last)
+            .perturbed(plugin().faults.perturbation(index));
         pmu.seams.observer = Some(plugin().monitor.s390(index, config));
         Ok(Self {
             config,

@@ -24,10 +24,11 @@ impl Rig {
 }
 
 #[test]
-fn qctri_gives_versions_and_the_state_of_each_set() {
+fn qctri_gives_versions_the_highest_cpu_address_and_the_state_of_each_set() {
     let mut rig = Rig::new(&[]);
+    rig.pmu = rig.pmu.with_max_cpu_address(7);
     rig.lcctl(BASIC | PROBLEM_STATE, BASIC);
-    let block = [0x0003_002f_0026_0022, 0x011f_0006 << 32, 0, 0, 0, 0, 0, 0];
+    let block = [0x0003_002f_0026_0022, 0x0007_0006 << 32, 0, 0, 0, 0, 0, 0];
     assert_eq!(rig.query(Instruction::Qctri), block);
 }
 
@@ -94,15 +95,15 @@ fn each_set_has_the_counters_of_a_z15() {
 }
 
 #[test]
-fn stcctm_stores_no_more_than_fits_or_exists() {
+fn stcctm_sets_code_1_if_counters_are_left_and_2_if_they_run_out() {
     let mut rig = Rig::new(&[]);
     rig.lcctl(PROBLEM_STATE, PROBLEM_STATE);
     rig.run(Modes::USER, 10);
     for (set, count, code, stored) in [
         (2, 2, 0, [10, 5, 9]),
-        (2, u64::MAX, 1, [10, 5, 9]),
-        (2, 1, 2, [10, 9, 9]),
-        (2, 0, 2, [9; 3]),
+        (2, u64::MAX, 2, [10, 5, 9]),
+        (2, 1, 1, [10, 9, 9]),
+        (2, 0, 1, [9; 3]),
         (1, 6, 3, [9; 3]),
         (4, 2, 3, [9; 3]),
     ] {
