@@ -317,11 +317,29 @@ impl Pmuv3 {
         self.pmcr.d() && !self.pmcr.lc()
     }
 
-    /// The counter that counts the overflows of the one at `index`.
+    /// The counter that counts the overflows of the one at `index`. Its filter applies to them, but
+    /// a total does not say at which level one came, so any level in common lets all through.
     fn chained_to(&self, index: usize) -> Option<usize> {
         let odd = index | 1;
         let counts = odd != index && self.running() & 1 << odd != 0 && !self.pmcr.lp();
-        (counts && self.event_number(odd) == CHAIN).then_some(odd)
+        let passes = || {
+            self.types[odd]
+                .modes()
+                .intersects(self.types[index].modes())
+        };
+        (counts && self.event_number(odd) == CHAIN && passes()).then_some(odd)
+    }
+
+    fn interrupts(&self, index: usize) -> bool {
+        self.pminten & 1 << index != 0
+    }
+
+    /// The counter whose overflow interrupts: the one at `index`, or else the one chained to it.
+    fn interrupter(&self, index: usize) -> Option<usize> {
+        match self.interrupts(index) {
+            true => Some(index),
+            false => self.chained_to(index).filter(|odd| self.interrupts(*odd)),
+        }
     }
 
     fn write_pmcr(&mut self, value: Pmcr, source: &mut dyn Source) {
@@ -378,8 +396,10 @@ impl Pmuv3 {
             }
             let overflows = self.counters[index].connect(selection, source);
             self.record(index, overflows);
-            // `demand` drops the deadline if no interrupt depends on it.
-            self.counters[index].set_interrupts(true);
+        }
+        for index in indices(self.running()) {
+            let interrupts = self.interrupter(index).is_some();
+            self.counters[index].set_interrupts(interrupts);
         }
     }
 
@@ -492,7 +512,6 @@ impl Model for Pmuv3 {
     }
 
     fn demand(&self, index: usize) -> Option<Demand> {
-        let interrupts = |index: usize| self.pminten & 1 << index != 0;
         // The deadline of a counter that `low`, of `width` bits, carries into.
         let carried = |low: Demand, width: u32, high: usize| {
             let carries = self.counters[high].headroom().checked_mul(1 << width)?;
@@ -505,10 +524,10 @@ impl Model for Pmuv3 {
         } else {
             demand = self.counters[index].demand()?;
         }
-        if !interrupts(index) {
-            let odd = self.chained_to(index).filter(|odd| interrupts(*odd));
-            demand.due = odd.and_then(|odd| carried(demand, 32, odd));
-        }
+        demand.due = match self.interrupter(index) {
+            Some(odd) if odd != index => carried(demand, 32, odd),
+            own => own.and(demand.due),
+        };
         Some(demand)
     }
 

@@ -194,6 +194,28 @@ fn odd_counter_counts_the_overflows_of_the_even_one() {
 }
 
 #[test]
+fn chain_counts_no_overflow_at_a_level_that_its_filter_excludes() {
+    let even = INST_RETIRED | NOT_EL0;
+    let mut rig = running(V3_0, &[even, CHAIN | NOT_EL1, even, CHAIN | NOT_EL0]);
+    rig.run(1 << 32);
+    assert_eq!([1, 3].map(|n| rig.read(pmevcntr(n))), [0, 1]);
+}
+
+#[test]
+fn limit_on_interrupts_holds_back_no_counter_that_cannot_raise_one() {
+    for (enable, count, status) in [
+        (PMINTENCLR, (1 << 32) + 5, 1),
+        (PMINTENSET, (1 << 32) - 1, 0),
+    ] {
+        let mut rig = interrupting_after(100);
+        rig.write(enable, 1);
+        rig.work.defers = true;
+        assert!(!rig.run(105));
+        assert_eq!([rig.read(pmevcntr(0)), rig.read(PMOVSSET)], [count, status]);
+    }
+}
+
+#[test]
 fn long_counters_do_not_chain() {
     let mut rig = running(&[], &[INST_RETIRED, CHAIN]);
     rig.write(PMCR, E | LP);
