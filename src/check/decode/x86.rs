@@ -45,7 +45,7 @@ mod layout {
     ];
     pub const INTEL_GLOBAL: Layout = &[
         ("PMC", 0, 8), ("FIXED_CTR", 32, 3), ("LBR_Frz", 58, 1), ("CTR_Frz", 59, 1),
-        ("OvfUncore", 61, 1), ("OvfBuf", 62, 1), ("CondChgd", 63, 1),
+        ("ASCI", 60, 1), ("OvfUncore", 61, 1), ("OvfBuf", 62, 1), ("CondChgd", 63, 1),
     ];
     pub const DEBUGCTL: Layout = &[
         ("LBR", 0, 1), ("BTF", 1, 1), ("FREEZE_LBRS_ON_PMI", 11, 1),

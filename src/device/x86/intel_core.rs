@@ -58,7 +58,8 @@ const FREEZE_PERFMON_ON_PMI: u64 = 1 << 12;
 const FIRST_FIXED: usize = 32;
 const LBR_FRZ: u64 = 1 << 58;
 const CTR_FRZ: u64 = 1 << 59;
-const OVF_UNCORE_AND_BUFFER: u64 = 0b11 << 61;
+/// ASCI, Ovf_Uncore and OvfBuf, which only software sets here.
+const OTHER_UNITS: u64 = 0b111 << 60;
 const COND_CHGD: u64 = 1 << 63;
 const PMI_IN_USE: u64 = 1 << 63;
 
@@ -247,7 +248,7 @@ impl IntelCore {
 
     /// The bits that a write may set, unless the register is read-only.
     fn writable(&self, msr: Msr) -> Option<u64> {
-        let status = self.counter_bits | LBR_FRZ | CTR_FRZ | OVF_UNCORE_AND_BUFFER;
+        let status = self.counter_bits | LBR_FRZ | CTR_FRZ | OTHER_UNITS;
         Some(match msr {
             // Which bits OFFCORE_RSP has is not architectural.
             Msr::Pmc(_) | Msr::OffcoreRsp(_) => u64::MAX,

@@ -97,6 +97,17 @@ fn pmi_freezes_every_counter_until_the_freeze_is_reset() {
 }
 
 #[test]
+fn software_sets_and_clears_each_indicator_of_version_4_without_a_pmi() {
+    let mut rig = intel();
+    for bit in 58..=62 {
+        rig.write(STATUS_SET, 1 << bit);
+        assert_eq!((rig.read(STATUS), rig.pmu.take_pmi()), (1 << bit, false));
+        rig.write(STATUS_RESET, 1 << bit);
+        assert_eq!(rig.read(STATUS), 0);
+    }
+}
+
+#[test]
 fn in_use_names_the_programmed_counters_and_the_pmi() {
     let mut rig = intel();
     rig.write(SEL0 + 2, INSTRUCTIONS);
