@@ -14,8 +14,14 @@ check_rdt_registers() {
 	check_msr_refuses select-reserved-bit 0xc8d 0x101
 	check_msr_refuses counter-is-read-only 0xc8e 0
 	check_msr_refuses mask-with-a-gap 0xc90 5
-	for select in $(($1 << 32 | 1)) 4; do
-		workload wrmsr 0xc8d $select >/dev/null
+	erroneous=4
+	if grep -q AuthenticAMD /proc/cpuinfo; then
+		check_msr_refuses select-rmid-out-of-range 0xc8d $(($1 << 32 | 1))
+	else
+		erroneous="$erroneous $(($1 << 32 | 1))"
+	fi
+	for select in $erroneous; do
+		workload wrmsr 0xc8d "$select" >/dev/null
 		same error-bit "$(workload rdmsr 0xc8e)" 0x8000000000000000
 	done
 	mount_resctrl

@@ -111,7 +111,7 @@ pub trait CacheSource: Send + Sync {
     /// `class`.
     fn associate(&self, vcpu: usize, rmid: u16, class: u8);
 
-    /// Sets the mask of L3 ways that `class` may fill. At first it may fill all.
+    /// Sets the mask of L3 ways that `class` may fill, which may be empty. At first it may fill all.
     fn allocate(&self, class: u8, ways: u16);
 
     /// The lines of the L3 that carry `rmid`, unless that is not known.

@@ -2,8 +2,9 @@
 
 use super::dice::Dice;
 use super::x86::near_saturation;
-use crate::device::x86::rdt;
-use crate::device::{CacheGeometry, Perturbation, Register};
+use crate::device::x86::rdt::{self, ERROR, OCCUPANCY, QmEvtSel, UNAVAILABLE};
+use crate::device::x86::{RdtConfig, Vendor};
+use crate::device::{Perturbation, Register};
 use crate::profile::Profile;
 
 const QM_EVTSEL: Register = Register::Msr(rdt::QM_EVTSEL);
@@ -11,10 +12,6 @@ const QM_CTR: Register = Register::Msr(rdt::QM_CTR);
 const PQR_ASSOC: Register = Register::Msr(rdt::PQR_ASSOC);
 
 const RMID: u64 = 0x3ff;
-const EVENT: u64 = 0xff;
-const OCCUPANCY: u64 = 1;
-const UNAVAILABLE: u64 = 1 << 62;
-const ERROR: u64 = 1 << 63;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -29,50 +26,52 @@ pub enum Kind {
 pub struct Monitor {
     kind: Kind,
     dice: Dice,
-    counter_mask: u64,
-    unit_bytes: u64,
+    /// A profile may have only the memory controllers, which [`Kind::NearWrap`] also fits.
+    config: Option<RdtConfig>,
+    vendor: Vendor,
     /// This vCPU's QM_EVTSEL.
-    select: u64,
+    select: QmEvtSel,
 }
 
 impl Monitor {
     pub fn boxed(kind: Kind, dice: Dice, profile: &Profile) -> Box<dyn Perturbation> {
-        let rdt = profile.x86.rdt;
         Box::new(Self {
             kind,
             dice,
-            counter_mask: rdt.map_or(0, |rdt| (1 << rdt.counter_bits) - 1),
-            unit_bytes: rdt.map_or(CacheGeometry::LINE_BYTES, |rdt| rdt.unit_bytes.into()),
-            select: 0,
+            config: profile.x86.rdt,
+            vendor: profile.x86.vendor(),
+            select: QmEvtSel::new(),
         })
     }
 }
 
 impl Perturbation for Monitor {
     fn read(&mut self, register: Register, count: u64) -> u64 {
-        if register != QM_CTR || count & (UNAVAILABLE | ERROR) != 0 {
+        let is_count = register == QM_CTR && count & (UNAVAILABLE | ERROR) == 0;
+        let Some(config) = self.config.filter(|_| is_count) else {
             return count;
-        }
-        let (dice, is_occupancy) = (&mut self.dice, self.select & EVENT == OCCUPANCY);
+        };
+        let (dice, is_occupancy) = (&mut self.dice, self.select.event() == OCCUPANCY);
+        let (select, counter_mask) = (self.select.into_bits(), (1 << config.counter_bits) - 1);
         match self.kind {
             Kind::Error if dice.strikes_one_in(dice.value) => ERROR,
             Kind::NearWrap if !is_occupancy => {
                 dice.strike();
-                count.wrapping_sub(dice.value) & self.counter_mask
+                count.wrapping_sub(dice.value) & counter_mask
             }
             Kind::Unavailable if !is_occupancy => {
                 if dice.strikes_one_in(dice.value) {
-                    dice.notes().insert(self.select, count);
+                    dice.notes().insert(select, count);
                     return UNAVAILABLE;
                 }
-                let restart: u64 = dice.notes().get(&self.select).copied().unwrap_or(0);
-                count.wrapping_sub(restart) & self.counter_mask
+                let restart: u64 = dice.notes().get(&select).copied().unwrap_or(0);
+                count.wrapping_sub(restart) & counter_mask
             }
             Kind::StickyOccupancy
-                if is_occupancy && dice.notes().contains_key(&(self.select >> 32)) =>
+                if is_occupancy && dice.notes().contains_key(&self.select.rmid().into()) =>
             {
                 dice.strike();
-                count.max((dice.value << 10).div_ceil(self.unit_bytes))
+                count.max((dice.value << 10).div_ceil(config.unit_bytes.into()))
             }
             _ => count,
         }
@@ -80,8 +79,10 @@ impl Perturbation for Monitor {
 
     fn write(&mut self, register: Register, value: u64) -> u64 {
         match (register, self.kind) {
-            // The device refuses a write with any other bit.
-            (QM_EVTSEL, _) if value & !(RMID << 32 | EVENT) == 0 => self.select = value,
+            (QM_EVTSEL, _) => {
+                let accept = |config| QmEvtSel::accept(value, config, self.vendor);
+                self.select = self.config.as_ref().and_then(accept).unwrap_or(self.select);
+            }
             (PQR_ASSOC, Kind::StickyOccupancy) => drop(self.dice.notes().insert(value & RMID, 0)),
             (_, Kind::NearWrap) => return near_saturation(&self.dice, register, value),
             _ => {}

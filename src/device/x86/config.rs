@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::cpu::EXTENDED_LEAVES;
 use super::{
     AmdCoreConfig, AmdUncoreConfig, Cpuid, Flaw, Identity, IntelCoreConfig, RdtConfig, Topology,
-    amd_core, amd_uncore, intel_core, rdt,
+    Vendor, amd_core, amd_uncore, intel_core, rdt,
 };
 use crate::device::{Event, Provenance, SharedEvent};
 
@@ -141,7 +141,16 @@ impl Config {
         }
     }
 
-    pub(super) fn perfmon_v2(&self) -> bool {
+    /// Whose manual the shared devices follow.
+    pub(crate) fn vendor(&self) -> Vendor {
+        match (self.cpu, &self.amd_core) {
+            (Some(cpu), _) => cpu.vendor,
+            (None, Some(_)) => Vendor::Amd,
+            (None, None) => Vendor::Intel,
+        }
+    }
+
+    pub(crate) fn perfmon_v2(&self) -> bool {
         self.amd_core.as_ref().is_some_and(|core| core.perfmon_v2)
     }
 }

@@ -57,7 +57,9 @@ impl Package {
         let uncore = config.amd_uncore.as_ref();
         Self {
             uncore: uncore.map(|uncore| AmdUncore::new(uncore, config.perfmon_v2())),
-            rdt: config.rdt.map(|rdt| Rdt::new(rdt, topology.cache.l3.ways)),
+            rdt: config
+                .rdt
+                .map(|rdt| Rdt::new(rdt, config.vendor(), topology.cache.l3.ways)),
             wiring: Wiring {
                 topology,
                 source,
@@ -114,7 +116,7 @@ impl Package {
 pub(super) struct Seat {
     package: Arc<Package>,
     vcpu: usize,
-    registers: ThreadRegisters,
+    pub registers: ThreadRegisters,
 }
 
 impl Seat {

@@ -1,6 +1,7 @@
 //! Resource monitoring and L3 allocation: Intel's RDT (Software Developer's Manual, volume 3,
-//! "Debug, Branch Profile, TSC, and Intel Resource Director Technology Features") and AMD's PQoS,
-//! whose registers are the same.
+//! "Debug, Branch Profile, TSC, and Intel Resource Director Technology Features") and AMD's PQoS
+//! (AMD64 Architecture Programmer's Manual, volume 2, chapter 19). They have the same registers, and
+//! differ in the values that those refuse.
 
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -11,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::bank::gp_unless;
 use super::package::Wiring;
-use super::{Cpuid, Flaw, GP};
+use super::{Cpuid, Flaw, GP, Vendor};
 use crate::device::{CacheGeometry, MAX_CLASSES, MAX_RMIDS, Outcome, SharedEvent};
 
 pub(crate) const QM_EVTSEL: u32 = 0xc8d;
@@ -26,11 +27,11 @@ const ALLOCATION_LEAF: u32 = 0x10;
 const BASE_WIDTH: u8 = 24;
 
 // QM_CTR.
-const UNAVAILABLE: u64 = 1 << 62;
-const ERROR: u64 = 1 << 63;
+pub(crate) const UNAVAILABLE: u64 = 1 << 62;
+pub(crate) const ERROR: u64 = 1 << 63;
 
 // QM_EVTSEL's events. With one node, all bandwidth is local.
-const OCCUPANCY: u8 = 1;
+pub(crate) const OCCUPANCY: u8 = 1;
 pub(crate) const TOTAL_BANDWIDTH: u8 = 2;
 pub(crate) const LOCAL_BANDWIDTH: u8 = 3;
 
@@ -43,6 +44,18 @@ pub(crate) struct QmEvtSel {
     pub rmid: u16,
     #[bits(22)]
     reserved_high: u32,
+}
+
+impl QmEvtSel {
+    /// What the register holds after a write of `value`, unless that raises #GP. Intel takes an
+    /// RMID out of range, and reports it in QM_CTR.
+    pub(crate) fn accept(value: u64, config: &RdtConfig, vendor: Vendor) -> Option<Self> {
+        Self::defined(value).filter(|it| vendor == Vendor::Intel || it.rmid() < config.rmids)
+    }
+
+    fn defined(value: u64) -> Option<Self> {
+        Some(Self::from_bits(value)).filter(|it| it.reserved_low() | it.reserved_high() == 0)
+    }
 }
 
 /// The sizes of resource monitoring and allocation.
@@ -127,6 +140,17 @@ pub(super) struct ThreadRegisters {
     qm_evtsel: QmEvtSel,
 }
 
+#[cfg(feature = "snapshot")]
+impl ThreadRegisters {
+    /// A snapshot may hold an RMID out of range for either vendor. It only makes QM_CTR an error.
+    pub fn restore_qm_evtsel(&mut self, value: u64) -> Outcome<()> {
+        let select = QmEvtSel::defined(value);
+        select
+            .map_or(Outcome::Raise(GP), Outcome::Done)
+            .map(|select| self.qm_evtsel = select)
+    }
+}
+
 /// An RMID's bandwidth counter, in lines.
 #[derive(Clone, Copy, Default)]
 struct Bandwidth {
@@ -140,6 +164,7 @@ struct Bandwidth {
 pub(super) struct Rdt {
     // Configuration.
     config: RdtConfig,
+    vendor: Vendor,
     all_ways: u16,
 
     // Glue.
@@ -151,10 +176,11 @@ pub(super) struct Rdt {
 }
 
 impl Rdt {
-    pub fn new(config: RdtConfig, ways: u8) -> Self {
+    pub fn new(config: RdtConfig, vendor: Vendor, ways: u8) -> Self {
         let all_ways = !u16::MAX.unbounded_shl(ways.into());
         Self {
             config,
+            vendor,
             all_ways,
             in_use: AtomicBool::new(false),
             masks: Mutex::new(vec![all_ways; config.classes.into()].into()),
@@ -192,11 +218,9 @@ impl Rdt {
         wiring: &Wiring,
     ) -> Outcome<()> {
         match msr {
-            QM_EVTSEL => {
-                let select = QmEvtSel::from_bits(value);
-                gp_unless(select.reserved_low() | select.reserved_high() == 0, ())
-                    .map(|()| thread.qm_evtsel = select)
-            }
+            QM_EVTSEL => QmEvtSel::accept(value, &self.config, self.vendor)
+                .map_or(Outcome::Raise(GP), Outcome::Done)
+                .map(|select| thread.qm_evtsel = select),
             QM_CTR => Outcome::Raise(GP),
             PQR_ASSOC => match (
                 u16::try_from(value & 0xffff_ffff),
@@ -214,13 +238,17 @@ impl Rdt {
                 _ => Outcome::Raise(GP),
             },
             _ => self.class_of(msr).and_then(|class| {
-                let ways = u16::try_from(value).unwrap_or(0);
-                let run = ways.unbounded_shr(ways.trailing_zeros());
-                let contiguous = run != 0 && run & run.wrapping_add(1) == 0;
-                gp_unless(contiguous && ways & !self.all_ways == 0, ())
-                    .map(|()| self.allocate(class, ways, wiring))
+                (self.ways_of(value)).map(|ways| self.allocate(class, ways, wiring))
             }),
         }
+    }
+
+    /// The ways that a write of `mask` allows. Intel needs one run of them; AMD takes any or none.
+    fn ways_of(&self, mask: u64) -> Outcome<u16> {
+        let ways = (mask & 0xffff) as u16 & self.all_ways;
+        let run = ways.unbounded_shr(ways.trailing_zeros());
+        let one_run = u64::from(ways) == mask && run != 0 && run & run.wrapping_add(1) == 0;
+        gp_unless(one_run || self.vendor == Vendor::Amd, ways)
     }
 
     fn masks(&self) -> MutexGuard<'_, Box<[u16]>> {

@@ -59,6 +59,9 @@ impl Pmu {
             |(pmu, source), msr, value| match msr {
                 amd::GLOBAL_STATUS => pmu.wrmsr(amd::GLOBAL_STATUS_SET, value, source),
                 intel::GLOBAL_STATUS => pmu.wrmsr(intel::GLOBAL_STATUS_SET, value, source),
+                rdt::QM_EVTSEL => Outcome::of(pmu.seat.as_mut(), |seat| {
+                    seat.registers.restore_qm_evtsel(value)
+                }),
                 _ if THREAD_MSRS.iter().any(|range| range.contains(&msr)) => {
                     pmu.wrmsr(msr, value, source)
                 }
@@ -80,8 +83,8 @@ impl Package {
     pub fn save(&self, id: u32) -> snapshot::Package {
         let uncore = amd_uncore::MSR_RANGES.into_iter().flatten();
         let mut registers = collect(uncore.chain(rdt::L3_MASK), |msr| self.read(msr));
-        // Most of the uncore's are never used. Zero is their reset value, and no mask can be zero.
-        registers.retain(|register| register.value != 0);
+        // Most of the uncore's are never used, and zero is their reset value.
+        registers.retain(|it| it.value != 0 || rdt::L3_MASK.contains(&it.number));
         let traffic = (self.rdt.iter()).flat_map(|rdt| rdt.bandwidth_read(&self.wiring));
         let traffic = traffic.map(|(rmid, lines)| snapshot::Traffic {
             rmid: rmid.into(),

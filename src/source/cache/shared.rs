@@ -77,14 +77,10 @@ impl Set {
         self.recency = self.recency & !moved | (self.recency << 4) & moved | way as u64;
     }
 
-    /// The least recently used of the first `ways` ways that is in the mask, or of all if none is.
-    fn victim(&self, ways: u32, mask: u16) -> usize {
+    /// The least recently used of the first `ways` ways that is in the mask.
+    fn victim(&self, ways: u32, mask: u16) -> Option<usize> {
         let way_at = |rank: u32| (self.recency >> (4 * rank) & 0xf) as usize;
-        (0..ways)
-            .rev()
-            .map(way_at)
-            .find(|way| mask >> way & 1 != 0)
-            .unwrap_or(way_at(ways - 1))
+        (0..ways).rev().map(way_at).find(|way| mask >> way & 1 != 0)
     }
 }
 
@@ -137,9 +133,13 @@ impl L3 {
                 set.touch(way);
                 return true;
             }
-            let way = set.victim(self.shape.ways, mask);
             client.misses[lane].increment();
             turnover[usize::from(rmid)].filled.increment();
+            let Some(way) = set.victim(self.shape.ways, mask) else {
+                // A class with no ways reads the line and keeps nothing.
+                turnover[usize::from(rmid)].evicted.increment();
+                return false;
+            };
             if set.tags[way] != INVALID {
                 turnover[usize::from(set.owners[way])].evicted.increment();
             }

@@ -135,3 +135,57 @@ fn reserved_bits_and_values_out_of_range_raise_gp() {
     amd.assert_refuses(PQR_ASSOC, 1 << 32);
     amd.assert_refuses(MASK0, 1);
 }
+
+fn amd_with_allocation() -> Rig {
+    let [l2, _] = SMALL_CACHES;
+    Rig::new(
+        "amd-zen4",
+        &[l2, "cache.l3={kib=128,ways=8}", "x86.rdt.classes=4"],
+    )
+}
+
+#[test]
+fn amd_refuses_to_select_an_rmid_out_of_range() {
+    let mut rig = Rig::zen4();
+    assert_eq!(
+        [OCCUPANCY, 4].map(|event| query(&mut rig, 255, event)),
+        [0, ERROR]
+    );
+    rig.assert_refuses(QM_EVTSEL, 256 << 32 | OCCUPANCY);
+}
+
+#[test]
+fn amd_mask_may_have_gaps_and_its_reserved_bits_read_as_zero() {
+    let mut rig = amd_with_allocation();
+    rig.write(MASK0, u64::MAX << 8 | 0b1001_0001);
+    rig.stream(0, 10_000);
+    assert_eq!(rig.read(MASK0), 0b1001_0001);
+    assert_eq!(query(&mut rig, 0, OCCUPANCY), 3 * 256);
+}
+
+#[test]
+fn amd_class_with_an_empty_mask_hits_but_fills_nothing() {
+    let mut rig = amd_with_allocation();
+    rig.touch(0, 0..100);
+    rig.write(MASK0 + 1, 0);
+    rig.write(PQR_ASSOC, 1 << 32 | 1);
+    rig.touch(0, 0..5000);
+    let counts = [(0, OCCUPANCY), (1, OCCUPANCY), (1, TOTAL)];
+    assert_eq!(
+        counts.map(|(rmid, event)| query(&mut rig, rmid, event)),
+        [100, 0, 4900]
+    );
+}
+
+#[cfg(feature = "snapshot")]
+#[test]
+fn amd_snapshot_keeps_an_empty_mask_and_opens_with_an_rmid_out_of_range() {
+    let (mut old, mut new) = (amd_with_allocation(), amd_with_allocation());
+    old.write(MASK0 + 1, 0);
+    let mut vcpu = old.pmu.save(&mut old.work);
+    let select = vcpu.registers.iter_mut().find(|it| it.number == QM_EVTSEL);
+    select.unwrap().value = 256 << 32 | OCCUPANCY;
+    new.package.restore(&old.package.save(0)).unwrap();
+    new.pmu = new.pmu.restored(&vcpu, &mut new.work).unwrap();
+    assert_eq!([new.read(MASK0 + 1), new.read(QM_CTR)], [0, ERROR]);
+}
