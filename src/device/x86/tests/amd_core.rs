@@ -36,6 +36,12 @@ fn cpuid_announces_each_generation() {
 }
 
 #[test]
+fn zen4_has_the_event_that_linux_takes_for_reference_cycles() {
+    let linux = (0x1_0000_0120, Event::RefCycles);
+    assert!(Rig::zen4().config.events().any(|event| event == linux));
+}
+
+#[test]
 fn legacy_msrs_alias_the_first_four_counters() {
     let mut rig = Rig::zen4();
     rig.write(0xc001_0003, INSTRUCTIONS | USR | EN);
