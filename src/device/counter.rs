@@ -20,12 +20,14 @@ pub struct Tap {
 }
 
 impl Tap {
-    /// What the tap is connected to.
-    pub fn selection(&self) -> Option<Selection> {
-        self.selection
+    #[inline]
+    fn new(selection: Option<Selection>, source: &mut dyn Source) -> Self {
+        let mark = selection.map_or(0, |selection| source.total(selection));
+        Self { selection, mark }
     }
 
     /// The events since the last call.
+    #[inline]
     pub fn take(&mut self, source: &mut dyn Source) -> u64 {
         let Some(selection) = self.selection else {
             return 0;
@@ -35,15 +37,11 @@ impl Tap {
         events
     }
 
-    /// Switches to `selection`, and returns the events still owed by the old one.
-    pub fn connect(&mut self, selection: Option<Selection>, source: &mut dyn Source) -> u64 {
-        if selection == self.selection {
-            return 0;
+    /// Switches to `selection`. Events of the old one that were not taken are dropped.
+    pub fn connect(&mut self, selection: Option<Selection>, source: &mut dyn Source) {
+        if selection != self.selection {
+            *self = Self::new(selection, source);
         }
-        let events = self.take(source);
-        self.selection = selection;
-        self.mark = selection.map_or(0, |selection| source.total(selection));
-        events
     }
 
     /// The demand to count, and to be polled `after` that many events beyond those taken.
@@ -82,7 +80,7 @@ impl Counter {
 
     /// Makes a carry out of the low `width` bits the overflow, while higher bits count on.
     pub fn set_overflow_width(&mut self, width: u32) {
-        self.overflow_mask = low_bits(width);
+        self.overflow_mask = low_bits(width) & self.value_mask;
     }
 
     /// Whether an overflow must be noticed on time, and so makes a deadline.
@@ -111,11 +109,22 @@ impl Counter {
     }
 
     /// Brings the value up to date.
+    #[inline]
     pub fn advance(&mut self, source: &mut dyn Source) -> u64 {
-        let mut events = self.tap.take(source);
+        let events = self.tap.take(source);
+        if events > self.headroom() {
+            return self.overflow(events, source);
+        }
+        self.value += events;
+        0
+    }
+
+    /// Counts `events` from the source that are more than the headroom.
+    #[cold]
+    fn overflow(&mut self, mut events: u64, source: &mut dyn Source) -> u64 {
         // A narrower counter is a prescaler, whose carries are not interrupts.
         let may_wait = self.interrupts && self.overflow_mask >= u32::MAX.into();
-        if may_wait && events > self.headroom() && source.defer_overflow() {
+        if may_wait && source.defer_overflow() {
             self.tap.mark -= events - self.headroom();
             events = self.headroom();
         }
@@ -130,13 +139,13 @@ impl Counter {
     }
 
     /// Counts `selection` from now on, or stops.
+    #[inline]
     pub fn connect(&mut self, selection: Option<Selection>, source: &mut dyn Source) -> u64 {
         if selection == self.tap.selection {
             return 0;
         }
         let overflows = self.advance(source);
-        self.tap = Tap::default();
-        self.tap.connect(selection, source);
+        self.tap = Tap::new(selection, source);
         overflows
     }
 
@@ -147,6 +156,7 @@ impl Counter {
     }
 
     /// The most events that do not overflow.
+    #[inline]
     pub fn headroom(&self) -> u64 {
         !self.value & self.overflow_mask
     }

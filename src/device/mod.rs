@@ -23,7 +23,8 @@ pub mod x86;
 
 pub use access::{Access, Exception, Outcome, Register};
 pub use cache::{CacheGeometry, CacheLevel, CacheSource, MAX_CLASSES, MAX_RMIDS};
-pub use counter::{Counter, Demand, Tap};
+pub use counter::Demand;
+use counter::{Counter, Tap};
 pub use event::{Event, EventMap, Modes, Provenance, Selection, SharedEvent, Source};
 pub use perturbation::{Authorization, Perturbation};
 pub use report::{EventUse, Interrupts, Report, Sampling, Tally};

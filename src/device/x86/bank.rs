@@ -1,6 +1,8 @@
 //! What both vendors' core PMUs are made of: counters behind a global enable, whose overflows
 //! latch in a status register.
 
+use std::slice::SliceIndex;
+
 use super::GP;
 use crate::device::{Counter, Outcome, Selection, Source};
 
@@ -43,6 +45,14 @@ struct Slot {
     counter: Counter,
 }
 
+impl Slot {
+    #[inline]
+    fn connect(&mut self, enabled: u64, source: &mut dyn Source) -> u64 {
+        let selection = self.selection.filter(|_| enabled & self.bit != 0);
+        self.counter.connect(selection, source)
+    }
+}
+
 pub struct Bank {
     slots: Box<[Slot]>,
     enabled: u64,
@@ -78,20 +88,16 @@ impl Bank {
     }
 
     pub fn poll(&mut self, source: &mut dyn Source) {
-        for index in 0..self.slots.len() {
-            self.read(index, source);
-        }
+        self.update(.., |slot| slot.counter.advance(source));
     }
 
     pub fn read(&mut self, index: usize, source: &mut dyn Source) -> u64 {
-        let overflows = self.slots[index].counter.advance(source);
-        self.record(index, overflows);
+        self.update(index..=index, |slot| slot.counter.advance(source));
         self.slots[index].counter.value()
     }
 
     pub fn write(&mut self, index: usize, value: u64, source: &mut dyn Source) {
-        let overflows = self.slots[index].counter.write(value, source);
-        self.record(index, overflows);
+        self.update(index..=index, |slot| slot.counter.write(value, source));
     }
 
     pub fn select(
@@ -104,29 +110,28 @@ impl Bank {
         // An overflow that has already happened answers to the old interrupt enable.
         self.read(index, source);
         self.slots[index].selection = selection;
-        self.connect(index, source);
+        let enabled = self.enabled;
+        self.update(index..=index, |slot| slot.connect(enabled, source));
         self.slots[index].counter.set_interrupts(interrupts);
     }
 
     /// Lets only the counters whose bits are in `enabled` run.
     pub fn enable(&mut self, enabled: u64, source: &mut dyn Source) {
         self.enabled = enabled;
-        for index in 0..self.slots.len() {
-            self.connect(index, source);
-        }
+        self.update(.., |slot| slot.connect(enabled, source));
     }
 
-    fn connect(&mut self, index: usize, source: &mut dyn Source) {
-        let slot = &mut self.slots[index];
-        let selection = slot.selection.filter(|_| self.enabled & slot.bit != 0);
-        let overflows = slot.counter.connect(selection, source);
-        self.record(index, overflows);
-    }
-
-    fn record(&mut self, index: usize, overflows: u64) {
-        if overflows != 0 {
-            self.status |= self.slots[index].bit;
-            self.interrupt |= self.slots[index].counter.interrupts();
+    /// Latches the overflows that `step` brings to light in each of `slots`.
+    fn update(
+        &mut self,
+        slots: impl SliceIndex<[Slot], Output = [Slot]>,
+        mut step: impl FnMut(&mut Slot) -> u64,
+    ) {
+        for slot in &mut self.slots[slots] {
+            if step(slot) != 0 {
+                self.status |= slot.bit;
+                self.interrupt |= slot.counter.interrupts();
+            }
         }
     }
 }
