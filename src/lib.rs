@@ -19,6 +19,7 @@ pub mod fault;
 pub mod fuzz;
 #[cfg(feature = "kvm")]
 pub mod kvm;
+mod lock;
 pub mod profile;
 #[cfg(feature = "qemu-plugin")]
 mod qemu;

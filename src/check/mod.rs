@@ -38,7 +38,7 @@ mod tests;
 mod trace;
 mod x86;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 pub use finding::{Finding, Hex, Report};
 pub use rule::{Rule, Severity};
@@ -47,6 +47,7 @@ pub use trace::JsonLines;
 pub use trace::{Entry, Record, Trace, Transfer};
 
 use crate::device::{self, Access, Observer, Site};
+use crate::lock::lock;
 use decode::Decoded;
 
 /// How many places are listed for one rule. A guest cannot make the findings longer.
@@ -151,10 +152,6 @@ impl Monitor {
         });
         self.alarm.iter().for_each(|alarm| alarm(&finding));
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// One vCPU's state for the rules of an architecture.

@@ -114,7 +114,7 @@ mod json {
     use std::time::Instant;
 
     use super::{Entry, Record, Trace};
-    use crate::check::lock;
+    use crate::lock::lock;
 
     /// Streams a trace to a file, as one JSON object a line. After an error it says so, and stops.
     pub struct JsonLines {

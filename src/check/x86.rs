@@ -5,11 +5,12 @@ use std::sync::{Arc, Mutex};
 
 use super::decode::{self, Decoded};
 use super::overflow::Owed;
-use super::{Rule, Rules, Scene, lock};
+use super::{Rule, Rules, Scene};
 use crate::device::x86::amd_core::{self as amd, PerfEvtSel};
 use crate::device::x86::rdt::{self, QmEvtSel};
 use crate::device::x86::{Config, Package, amd_uncore, intel_core as intel};
 use crate::device::{Access, Outcome, Register};
+use crate::lock::lock;
 
 /// The bits of Intel's global status that are counters'.
 const INTEL_COUNTERS: u64 = (1 << 48) - 1;

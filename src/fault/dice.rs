@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use fastrand::Rng;
 
 use crate::device::{Demand, Event, Modes, Selection, Source};
+use crate::lock::lock;
 
 /// One fault's state for the whole machine.
 #[derive(Default)]
@@ -66,7 +67,7 @@ impl Dice {
 
     /// What the fault remembers across vCPUs. The guest must have few keys to choose from.
     pub fn notes(&self) -> MutexGuard<'_, BTreeMap<u64, u64>> {
-        (self.shared.notes.lock()).unwrap_or_else(PoisonError::into_inner)
+        lock(&self.shared.notes)
     }
 }
 

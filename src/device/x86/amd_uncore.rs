@@ -4,7 +4,7 @@
 
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use bitfield_struct::bitfield;
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,7 @@ use super::bank::gp_unless;
 use super::package::Wiring;
 use super::{Cpuid, Flaw};
 use crate::device::{Event, EventMap, Outcome, SharedEvent};
+use crate::lock::lock;
 
 const MAX_COUNT: u64 = (1 << 48) - 1;
 /// A UMC counter stops at its highest count and sets this bit. The others wrap.
@@ -248,7 +249,7 @@ impl AmdUncore {
     }
 
     pub fn reset(&self) {
-        let mut pairs = self.pairs();
+        let mut pairs = lock(&self.pairs);
         pairs.iter_mut().for_each(|unit| unit.fill(Pair::default()));
         self.summarize(&pairs);
     }
@@ -270,7 +271,7 @@ impl AmdUncore {
             index @ 10..16 => (Unit::L3, index - 10),
             index => (Unit::Df, index - 12),
         };
-        let pairs = &mut self.pairs()[unit as usize];
+        let pairs = &mut lock(&self.pairs)[unit as usize];
         gp_unless(index < pairs.len(), ()).map(|()| self.advance(unit, &mut pairs[index], wiring))
     }
 
@@ -297,17 +298,13 @@ impl AmdUncore {
         })
     }
 
-    fn pairs(&self) -> MutexGuard<'_, Pairs> {
-        self.pairs.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Locks the pairs if `msr` is in one, and says which.
     fn decode(&self, msr: u32) -> Outcome<(MutexGuard<'_, Pairs>, Unit, usize)> {
         let mut units = [Unit::L3, Unit::Df, Unit::Umc].into_iter().zip(MSR_RANGES);
         let Some((unit, range)) = units.find(|(_, range)| range.contains(&msr)) else {
             return Outcome::NotOurs;
         };
-        let (pairs, index) = (self.pairs(), (msr - range.start()) as usize / 2);
+        let (pairs, index) = (lock(&self.pairs), (msr - range.start()) as usize / 2);
         gp_unless(index < pairs[unit as usize].len(), (pairs, unit, index))
     }
 

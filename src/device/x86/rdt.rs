@@ -4,8 +4,8 @@
 //! differ in the values that those refuse.
 
 use std::ops::RangeInclusive;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bitfield_struct::bitfield;
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,7 @@ use super::bank::gp_unless;
 use super::package::Wiring;
 use super::{Cpuid, Flaw, GP, Vendor};
 use crate::device::{CacheGeometry, MAX_CLASSES, MAX_RMIDS, Outcome, SharedEvent};
+use crate::lock::lock;
 
 pub(crate) const QM_EVTSEL: u32 = 0xc8d;
 pub(crate) const QM_CTR: u32 = 0xc8e;
@@ -206,7 +207,7 @@ impl Rdt {
             QM_EVTSEL => Outcome::Done(thread.qm_evtsel.into_bits()),
             QM_CTR => Outcome::Done(self.count(thread.qm_evtsel, wiring)),
             PQR_ASSOC => Outcome::Done(thread.pqr_assoc),
-            _ => (self.class_of(msr)).map(|class| self.masks()[usize::from(class)].into()),
+            _ => (self.class_of(msr)).map(|class| lock(&self.masks)[usize::from(class)].into()),
         }
     }
 
@@ -251,19 +252,9 @@ impl Rdt {
         gp_unless(one_run || self.vendor == Vendor::Amd, ways)
     }
 
-    fn masks(&self) -> MutexGuard<'_, Box<[u16]>> {
-        self.masks.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn bandwidth(&self) -> MutexGuard<'_, Box<[Bandwidth]>> {
-        self.bandwidth
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// The lines read from memory under `rmid`, which exists.
     fn traffic(&self, rmid: u16, wiring: &Wiring) -> Option<u64> {
-        let counter = &mut self.bandwidth()[usize::from(rmid)];
+        let counter = &mut lock(&self.bandwidth)[usize::from(rmid)];
         counter.last = Some(wiring.source.traffic(rmid)?.wrapping_add(counter.carried));
         counter.last
     }
@@ -278,7 +269,7 @@ impl Rdt {
     }
 
     fn allocate(&self, class: u8, ways: u16, wiring: &Wiring) {
-        let mut masks = self.masks();
+        let mut masks = lock(&self.masks);
         if std::mem::replace(&mut masks[usize::from(class)], ways) != ways {
             wiring.source.allocate(class, ways);
         }
@@ -310,7 +301,7 @@ impl Rdt {
     /// from zero.
     pub fn bandwidth_read(&self, wiring: &Wiring) -> Vec<(u16, u64)> {
         let lines = |rmid| {
-            let last = self.bandwidth()[usize::from(rmid)].last?;
+            let last = lock(&self.bandwidth)[usize::from(rmid)].last?;
             Some((rmid, self.traffic(rmid, wiring).unwrap_or(last)))
         };
         (0..self.config.rmids).filter_map(lines).collect()
@@ -318,7 +309,7 @@ impl Rdt {
 
     /// Has the bandwidth of `rmid`, if there is that RMID, count on from `lines`.
     pub fn carry(&self, rmid: u16, lines: u64, wiring: &Wiring) -> Option<()> {
-        let mut counters = self.bandwidth();
+        let mut counters = lock(&self.bandwidth);
         let counter = counters.get_mut(usize::from(rmid))?;
         counter.carried = lines.wrapping_sub(wiring.source.traffic(rmid).unwrap_or(0));
         counter.last = Some(lines);

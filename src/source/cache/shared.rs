@@ -3,13 +3,14 @@
 use std::sync::atomic::{
     AtomicU8, AtomicU16, AtomicU64, Ordering::Acquire, Ordering::Relaxed, Ordering::Release,
 };
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use wide::u32x16;
 
 use super::keep_misses;
 use super::set::{INVALID, Shape};
 use crate::device::{CacheLevel, CacheSource, Event, MAX_CLASSES, MAX_RMIDS, Provenance};
+use crate::lock::lock;
 
 const WAYS: usize = CacheLevel::MAX_WAYS as usize;
 const LANES: usize = u16::BITS as usize;
@@ -124,10 +125,7 @@ impl L3 {
             // Higher bits are mixed in so that a stride does not stay in one lane.
             let lane = ((line ^ line >> 4 ^ line >> 8 ^ line >> 12) & 0xf) as usize;
             client.accesses[lane].increment();
-            let mut set = sets[self.shape.set(line)]
-                .0
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner);
+            let mut set = lock(&sets[self.shape.set(line)].0);
             let tag = self.shape.tag(line);
             if let Some(way) = set.find(tag) {
                 set.touch(way);
@@ -164,7 +162,7 @@ impl L3 {
             .get()
             .into_iter()
             .flatten()
-            .flat_map(|set| set.0.lock().unwrap().tags);
+            .flat_map(|set| lock(&set.0).tags);
         tags.filter(|tag| *tag != INVALID).count() as u64
     }
 }

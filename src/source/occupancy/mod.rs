@@ -8,12 +8,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use libc::pid_t;
 
 use super::Failure;
+use crate::lock::lock;
 
 /// The group for threads that cannot have the right one. A move to it is never rationed.
 pub const SPILL: u8 = 0;
@@ -111,7 +112,7 @@ impl Occupancy {
 
     /// How many RMIDs can each have a group at once.
     pub fn rmids(&self) -> u16 {
-        u16::from(self.state().host.count()) - 1
+        u16::from(lock(&self.state).host.count()) - 1
     }
 
     /// Whether the guest has had a reading.
@@ -121,14 +122,14 @@ impl Occupancy {
 
     /// From `now` on, `thread` fills the cache for `tag`.
     pub fn associate(&self, thread: pid_t, tag: Tag, now: Instant) {
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         state.running.insert(thread, tag);
         state.place(thread, tag, now);
     }
 
     /// `thread` runs no vCPU any more.
     pub fn forget(&self, thread: pid_t) {
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         state.running.remove(&thread);
         state.placed.remove(&thread);
         for group in &mut state.groups {
@@ -138,7 +139,7 @@ impl Occupancy {
 
     /// The bytes of the L3 that `tag` has filled and still holds, unless that is in doubt.
     pub fn bytes(&self, tag: Tag, now: Instant) -> Option<u64> {
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         // A vCPU that is in the wrong group may not switch again for long.
         for (thread, tag) in state.running.clone() {
             state.place(thread, tag, now);
@@ -155,10 +156,6 @@ impl Occupancy {
         let sound = doubtful <= certain / TOLERANCE && !state.lost.contains(&tag);
         self.measured.fetch_or(sound, Relaxed);
         sound.then_some(certain)
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -1,3 +1,5 @@
+use std::sync::MutexGuard;
+
 use proptest::prelude::*;
 
 use super::*;
@@ -211,7 +213,7 @@ proptest! {
                 Step::Become(mood) => world.cache().mood = mood,
                 Step::RemoveGroup(group) => {
                     // A group whose making was never confirmed cannot be missed.
-                    if world.books.state().group(group).exists {
+                    if lock(&world.books.state).group(group).exists {
                         let mut cache = world.cache();
                         cache.groups.remove(&group);
                         cache.homes.retain(|_, home| *home != group);
