@@ -98,7 +98,7 @@ impl Rule {
                 profile.s390.sampling.is_some()
             }
             Self::ReservedBits => intel || x86.amd_core.is_some() || x86.rdt.is_some(),
-            Self::X86OverflowNotAcked => intel || x86.amd_core.iter().any(|core| core.perfmon_v2),
+            Self::X86OverflowNotAcked => intel || x86.perfmon_v2(),
             Self::L3NarrowMask => x86.amd_uncore.is_some(),
             Self::MbmWrapMissed => x86.rdt.is_some(),
             Self::UnimplementedCounter | Self::ArmOverflowNotAcked => {

@@ -73,7 +73,7 @@ impl X86 {
             _ => {}
         }
         // AMD's core ignores reserved bits, so nothing else tells of them.
-        let defined: u64 = if let Some(index) = amd_select(msr) {
+        let defined: u64 = if let Some(amd::Msr::PerfEvtSel(index)) = amd::Msr::at(msr) {
             let enabled = u64::from(PerfEvtSel::from_bits(value).en());
             self.amd_enabled = self.amd_enabled & !(1 << index) | enabled << index;
             PerfEvtSel::DEFINED
@@ -157,17 +157,6 @@ impl X86 {
 
     fn name(&self, msr: u32) -> String {
         decode::x86(Register::Msr(msr), &self.config).name
-    }
-}
-
-/// The counter whose PerfEvtSel `msr` is.
-fn amd_select(msr: u32) -> Option<u32> {
-    match msr {
-        _ if amd::EXTENDED.contains(&msr) && msr & 1 == 0 => {
-            Some((msr - amd::EXTENDED.start()) / 2)
-        }
-        _ if amd::LEGACY.contains(&msr) && msr & 4 == 0 => Some(msr & 3),
-        _ => None,
     }
 }
 

@@ -19,6 +19,7 @@ pub(crate) mod saved;
 mod seam;
 #[cfg(any(test, all(fuzzing, feature = "snapshot")))]
 pub(crate) mod testing;
+mod unstarted;
 pub mod x86;
 
 pub use access::{Access, Exception, Outcome, Register};
@@ -29,3 +30,6 @@ pub use event::{Event, EventMap, Modes, Provenance, Selection, SharedEvent, Sour
 pub use perturbation::{Authorization, Perturbation};
 pub use report::{EventUse, Interrupts, Report, Sampling, Tally};
 pub use seam::{Observer, Seams, Site};
+
+/// A profile's key, and what is wrong with its value.
+pub(crate) type Flaw = (&'static str, &'static str);

@@ -1,7 +1,7 @@
 //! The seam at which fault injection attaches to a device.
 
 use super::s390::CounterSet;
-use super::{Demand, Event, Provenance, Register, Seams, Selection, Source};
+use super::{Demand, Register, Seams, Source};
 
 /// May alter what passes between one vCPU and its device.
 pub trait Perturbation: Send {
@@ -64,18 +64,5 @@ impl Seams {
 
     pub(crate) fn authorization(&mut self) -> Option<Authorization> {
         self.perturbation.as_mut()?.authorization()
-    }
-}
-
-/// The source of a processor that has not started.
-pub(super) struct Unstarted;
-
-impl Source for Unstarted {
-    fn provenance(&self, _: Event) -> Provenance {
-        Provenance::Unavailable
-    }
-
-    fn total(&mut self, _: Selection) -> u64 {
-        0
     }
 }

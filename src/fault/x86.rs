@@ -2,10 +2,8 @@
 
 use super::dice::Dice;
 use crate::device::x86::amd_core::GLOBAL_STATUS;
-use crate::device::x86::amd_uncore::UMC;
+use crate::device::x86::amd_uncore::{UMC, UMC_OVERFLOW};
 use crate::device::{Perturbation, Register};
-
-const UMC_RANGE: u64 = 1 << 48;
 
 /// Sets a reserved bit beside any overflow, as some microcode does.
 pub struct ReservedStatus(pub Dice);
@@ -30,7 +28,7 @@ pub fn near_saturation(dice: &Dice, register: Register, value: u64) -> u64 {
                 && dice.notes().insert(msr.into(), 0).is_none() =>
         {
             dice.strike();
-            UMC_RANGE - dice.value
+            UMC_OVERFLOW - dice.value
         }
         _ => value,
     }

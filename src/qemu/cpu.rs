@@ -55,7 +55,8 @@ impl Cpu {
         found.ok_or_else(|| format!("this QEMU's processor has no register {name}"))
     }
 
-    /// The value of a register of up to 64 bits.
+    /// The value of a register of up to 64 bits. QEMU refuses only a callback that was registered
+    /// with [`sys::NO_REGS`], and none of those comes here.
     pub fn get(&mut self, register: Register) -> u64 {
         self.fill(&[]);
         // SAFETY: the handle came from QEMU, and the buffer is a live GByteArray.
@@ -68,7 +69,9 @@ impl Cpu {
         }
     }
 
-    /// Writes a register, which on a big-endian guest must have 64 bits.
+    /// Writes a register, which on a big-endian guest must have 64 bits. It must not be the program
+    /// counter, for which QEMU aborts. QEMU may refuse an x86 selector whose descriptor the guest
+    /// has since removed, and then keeps the old one.
     pub fn set(&mut self, register: Register, value: u64) {
         self.fill(&if self.big_endian {
             value.to_be_bytes()

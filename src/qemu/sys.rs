@@ -1,4 +1,4 @@
-//! The part of QEMU's plugin interface, version 7, that the plugin uses. The loading process
+//! The part of QEMU's plugin interface, version 7 (QEMU 11.1), that the plugin uses. The loading process
 //! supplies these symbols, GLib's among them.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};

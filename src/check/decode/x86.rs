@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use super::{Decoded, Layout};
 use crate::device::Register;
+use crate::device::x86::amd_uncore::Unit;
 use crate::device::x86::{Config, L3Layout, amd_core as amd, amd_uncore, intel_core as intel, rdt};
 
 #[rustfmt::skip]
@@ -94,9 +95,10 @@ fn single(msr: u32) -> Option<Decoded> {
 }
 
 fn banked(msr: u32, config: &Config) -> Option<Decoded> {
-    let index = |bank: RangeInclusive<u32>| bank.contains(&msr).then(|| msr - bank.start());
-    let control = |name: &str, layout, n: u32| Decoded::new(format!("{name}{n}"), layout);
-    let count = |name: &str, unit: &str, n: u32| {
+    let index =
+        |bank: RangeInclusive<u32>| bank.contains(&msr).then(|| (msr - bank.start()) as usize);
+    let control = |name: &str, layout, n: usize| Decoded::new(format!("{name}{n}"), layout);
+    let count = |name: &str, unit: &str, n: usize| {
         Decoded::count(format!("{name}{n}"), format!("{unit} {n}"))
     };
     let pair = |bank, [select, counter, unit]: [&str; 3], layout| {
@@ -109,44 +111,31 @@ fn banked(msr: u32, config: &Config) -> Option<Decoded> {
         Some(L3Layout::Masks) => layout::L3_MASKS,
         _ => layout::L3_IDS,
     };
-    let df = match config.amd_core.iter().any(|core| core.perfmon_v2) {
+    let df = match config.perfmon_v2() {
         true => layout::DF_V2,
         false => layout::DF,
     };
-    let legacy = |n| match n {
-        ..4 => control("PerfEvtSel", layout::AMD_SELECT, n),
-        _ => count("PerfCtr", "core", n - 4),
-    };
-    pair(
-        amd::EXTENDED,
-        ["PerfEvtSel", "PerfCtr", "core"],
-        layout::AMD_SELECT,
-    )
-    .or_else(|| index(amd::LEGACY).map(legacy))
-    .or_else(|| pair(amd_uncore::L3, ["L3PerfEvtSel", "L3PerfCtr", "L3"], l3))
-    .or_else(|| pair(amd_uncore::DF, ["DfPerfEvtSel", "DfPerfCtr", "DF"], df))
-    .or_else(|| {
-        pair(
-            amd_uncore::UMC,
-            ["UmcPerfCtl", "UmcPerfCtr", "UMC"],
-            layout::UMC,
-        )
-    })
-    .or_else(|| {
-        index(intel::PERFEVTSEL).map(|n| control("IA32_PERFEVTSEL", layout::INTEL_SELECT, n))
-    })
-    .or_else(|| index(intel::PMC).map(|n| count("IA32_PMC", "core", n)))
-    .or_else(|| index(intel::A_PMC).map(|n| count("IA32_A_PMC", "core", n)))
-    .or_else(|| index(intel::FIXED_CTR).map(|n| count("IA32_FIXED_CTR", "fixed", n)))
-    .or_else(|| index(intel::OFFCORE_RSP).map(|n| control("MSR_OFFCORE_RSP_", &[], n)))
-    .or_else(|| index(rdt::L3_MASK).map(|n| control("L3_MASK_", &[], n)))
+    let core = amd::Msr::at(msr).and_then(|register| match register {
+        amd::Msr::PerfEvtSel(n) => Some(control("PerfEvtSel", layout::AMD_SELECT, n)),
+        amd::Msr::PerfCtr(n) => Some(count("PerfCtr", "core", n)),
+        _ => None,
+    });
+    let (umc, select) = (layout::UMC, layout::INTEL_SELECT);
+    core.or_else(|| pair(amd_uncore::L3, ["L3PerfEvtSel", "L3PerfCtr", "L3"], l3))
+        .or_else(|| pair(amd_uncore::DF, ["DfPerfEvtSel", "DfPerfCtr", "DF"], df))
+        .or_else(|| pair(amd_uncore::UMC, ["UmcPerfCtl", "UmcPerfCtr", "UMC"], umc))
+        .or_else(|| index(intel::PERFEVTSEL).map(|n| control("IA32_PERFEVTSEL", select, n)))
+        .or_else(|| index(intel::PMC).map(|n| count("IA32_PMC", "core", n)))
+        .or_else(|| index(intel::A_PMC).map(|n| count("IA32_A_PMC", "core", n)))
+        .or_else(|| index(intel::FIXED_CTR).map(|n| count("IA32_FIXED_CTR", "fixed", n)))
+        .or_else(|| index(intel::OFFCORE_RSP).map(|n| control("MSR_OFFCORE_RSP_", &[], n)))
+        .or_else(|| index(rdt::L3_MASK).map(|n| control("L3_MASK_", &[], n)))
 }
 
 fn rdpmc(index: u32, config: &Config) -> String {
-    match (config.amd_uncore.is_some(), index) {
-        (true, 6..10) => format!("DF {}", index - 6),
-        (true, 10..16) => format!("L3 {}", index - 10),
-        (true, 16..) => format!("DF {}", index - 12),
+    match Unit::of_rdpmc(index).filter(|_| config.amd_uncore.is_some()) {
+        Some((Unit::L3, n)) => format!("L3 {n}"),
+        Some((_, n)) => format!("DF {n}"),
         _ if index & intel::RDPMC_FIXED != 0 => format!("fixed {}", index & !intel::RDPMC_FIXED),
         _ => format!("core {index}"),
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Level, Model, SystemRegister, indices};
 use crate::device::{
-    Counter, Demand, Event, EventMap, Exception, Modes, Outcome, Selection, Source, Tally,
+    Counter, Demand, Event, EventMap, Exception, Flaw, Modes, Outcome, Selection, Source, Tally,
 };
 
 const COUNTERS: usize = 10;
@@ -93,7 +93,7 @@ pub struct AppleConfig {
 }
 
 impl AppleConfig {
-    pub(super) fn check(&self) -> Result<(), (&'static str, &'static str)> {
+    pub(super) fn check(&self) -> Result<(), Flaw> {
         if self.events.iter().any(|(code, _)| code > 0xff) {
             return Err(("arm64.apple.events", "must have numbers up to 0xff"));
         }

@@ -16,8 +16,8 @@ pub use apple::{AppleConfig, AppleCore};
 pub use cpu::{Direction, Level, Move, SystemRegister};
 pub use pmuv3::{Pmuv3Config, Version};
 
-use super::perturbation::Unstarted;
-use super::{Demand, EventMap, Outcome, Perturbation, Register, Seams, Source, Tally};
+use super::unstarted::Unstarted;
+use super::{Demand, EventMap, Flaw, Outcome, Perturbation, Register, Seams, Source, Tally};
 use apple::Apple;
 use pmuv3::Pmuv3;
 
@@ -74,7 +74,7 @@ impl Config {
     }
 
     /// The profile key whose value no such hardware could have, and why.
-    pub(crate) fn check(&self) -> Result<(), (&'static str, &'static str)> {
+    pub(crate) fn check(&self) -> Result<(), Flaw> {
         match (&self.pmuv3, &self.apple) {
             (Some(_), Some(_)) => Err(("arm64", "has room for pmuv3 or apple, but not both")),
             (Some(pmuv3), None) => pmuv3.check(),
@@ -201,8 +201,7 @@ impl Pmu {
         level: Level,
         source: &mut dyn Source,
     ) -> Outcome<u64> {
-        let model = self.model.as_mut();
-        let outcome = model.map_or(Outcome::NotOurs, |model| model.mrs(register, level, source));
+        let outcome = Outcome::of(self.model.as_mut(), |it| it.mrs(register, level, source));
         self.seams.read(Register::System(register), outcome)
     }
 
@@ -216,8 +215,7 @@ impl Pmu {
     ) -> Outcome<()> {
         self.seams
             .write(Register::System(register), value, |value| {
-                let model = self.model.as_mut();
-                model.map_or(Outcome::NotOurs, |model| {
+                Outcome::of(self.model.as_mut(), |model| {
                     model.msr(register, value, level, source)
                 })
             })

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Direction, Level, Model, SystemRegister, indices};
 use crate::device::{
-    Counter, Demand, Event, EventMap, Exception, Modes, Outcome, Provenance, Selection, Source,
-    Tally,
+    Counter, Demand, Event, EventMap, Exception, Flaw, Modes, Outcome, Provenance, Selection,
+    Source, Tally,
 };
 
 /// The cycle counter's place in the registers that have a bit for each counter, and in PMSELR.
@@ -107,7 +107,7 @@ pub struct Pmuv3Config {
 }
 
 impl Pmuv3Config {
-    pub(super) fn check(&self) -> Result<(), (&'static str, &'static str)> {
+    pub(super) fn check(&self) -> Result<(), Flaw> {
         if usize::from(self.counters) > CYCLE {
             return Err(("arm64.pmuv3.counters", "must be from 0 to 31"));
         }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{AppleConfig, Config, Level, Pmu, Pmuv3Config, SystemRegister};
-use crate::device::perturbation::Unstarted;
 use crate::device::saved::{Prompt, collect, flaw, name, named, narrow, replay};
+use crate::device::unstarted::Unstarted;
 use crate::device::{EventMap, Outcome, Source};
 use crate::snapshot::{self, Error, Snapshot, hardware};
 

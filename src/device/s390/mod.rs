@@ -17,7 +17,7 @@ pub use counters::{CounterSet, CountersConfig};
 pub use cpu::{Alerts, Completion, Instruction, Item, Processor, Psw, PswMask, Space};
 pub use sampling::SamplingConfig;
 
-use super::{Demand, Exception, Outcome, Perturbation, Register, Seams, Source, Tally};
+use super::{Demand, Exception, Flaw, Outcome, Perturbation, Register, Seams, Source, Tally};
 use counters::Counters;
 use port::Port;
 use sampling::Sampler;
@@ -34,9 +34,6 @@ const OF_SAMPLING: Alerts = Alerts::PROGRAM_REQUEST
     .union(Alerts::INVALID_ENTRY_ADDRESS)
     .union(Alerts::INCORRECT_TABLE_ENTRY)
     .union(Alerts::LOSS_OF_SAMPLE_DATA);
-
-/// A profile's key, and what is wrong with its value.
-type Flaw = (&'static str, &'static str);
 
 /// The s390 hardware that a profile describes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

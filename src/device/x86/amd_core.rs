@@ -132,13 +132,32 @@ impl AmdCoreConfig {
 }
 
 #[derive(Clone, Copy)]
-enum Msr {
+pub(crate) enum Msr {
     PerfEvtSel(usize),
     PerfCtr(usize),
     GlobalStatus,
     GlobalCtl,
     GlobalStatusClr,
     GlobalStatusSet,
+}
+
+impl Msr {
+    /// The register at `msr`, on a processor that has it.
+    pub fn at(msr: u32) -> Option<Self> {
+        let counter = |index: u32, is_ctr: bool| match is_ctr {
+            true => Self::PerfCtr(index as usize),
+            false => Self::PerfEvtSel(index as usize),
+        };
+        Some(match msr {
+            _ if EXTENDED.contains(&msr) => counter((msr - EXTENDED.start()) / 2, msr & 1 != 0),
+            _ if LEGACY.contains(&msr) => counter(msr & 3, msr & 4 != 0),
+            GLOBAL_STATUS => Self::GlobalStatus,
+            GLOBAL_CTL => Self::GlobalCtl,
+            GLOBAL_STATUS_CLR => Self::GlobalStatusClr,
+            GLOBAL_STATUS_SET => Self::GlobalStatusSet,
+            _ => return None,
+        })
+    }
 }
 
 pub(super) struct AmdCore {
@@ -169,30 +188,15 @@ impl AmdCore {
     }
 
     fn decode(&self, msr: u32) -> Outcome<Msr> {
-        let counter = |index: u32, is_ctr: bool, exists: bool| {
-            let index = index as usize;
-            let register = if is_ctr {
-                Msr::PerfCtr(index)
-            } else {
-                Msr::PerfEvtSel(index)
+        Outcome::of(Msr::at(msr), |register| {
+            let exists = match register {
+                Msr::PerfEvtSel(index) | Msr::PerfCtr(index) => {
+                    index < self.count && (LEGACY.contains(&msr) || self.config.has_extended_msrs())
+                }
+                _ => self.config.perfmon_v2,
             };
-            (register, exists && index < self.count)
-        };
-        let v2 = self.config.perfmon_v2;
-        let (register, exists) = match msr {
-            _ if EXTENDED.contains(&msr) => counter(
-                (msr - EXTENDED.start()) / 2,
-                msr & 1 != 0,
-                self.config.has_extended_msrs(),
-            ),
-            _ if LEGACY.contains(&msr) => counter(msr & 3, msr & 4 != 0, true),
-            GLOBAL_STATUS => (Msr::GlobalStatus, v2),
-            GLOBAL_CTL => (Msr::GlobalCtl, v2),
-            GLOBAL_STATUS_CLR => (Msr::GlobalStatusClr, v2),
-            GLOBAL_STATUS_SET => (Msr::GlobalStatusSet, v2),
-            _ => return Outcome::NotOurs,
-        };
-        gp_unless(exists, register)
+            gp_unless(exists, register)
+        })
     }
 
     fn select(&mut self, index: usize, value: u64, source: &mut dyn Source) {

@@ -18,7 +18,7 @@ use crate::lock::lock;
 
 const MAX_COUNT: u64 = (1 << 48) - 1;
 /// A UMC counter stops at its highest count and sets this bit. The others wrap.
-const UMC_OVERFLOW: u64 = 1 << 48;
+pub(crate) const UMC_OVERFLOW: u64 = 1 << 48;
 pub(crate) const ENABLE: u64 = 1 << 22;
 const UMC_ENABLE: u64 = 1 << 31;
 
@@ -184,13 +184,24 @@ impl AmdUncoreConfig {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Unit {
+pub(crate) enum Unit {
     L3,
     Df,
     Umc,
 }
 
 impl Unit {
+    /// The counter with that `RDPMC` index, unless it is the core's. The first four DF counters come
+    /// before the L3's, and the rest after them.
+    pub fn of_rdpmc(index: u32) -> Option<(Self, usize)> {
+        match index as usize {
+            ..6 => None,
+            index @ 6..10 => Some((Self::Df, index - 6)),
+            index @ 10..16 => Some((Self::L3, index - 10)),
+            index => Some((Self::Df, index - 12)),
+        }
+    }
+
     fn name(self) -> &'static str {
         match self {
             Self::L3 => "amd_l3",
@@ -263,13 +274,9 @@ impl AmdUncore {
         self.activity.load(Relaxed) & Self::need_of(event) != 0
     }
 
-    /// The first four DF counters come before the L3's, and the rest after them.
     pub fn rdpmc(&self, index: u32, wiring: &Wiring) -> Outcome<u64> {
-        let (unit, index) = match index as usize {
-            ..6 => return Outcome::NotOurs,
-            index @ 6..10 => (Unit::Df, index - 6),
-            index @ 10..16 => (Unit::L3, index - 10),
-            index => (Unit::Df, index - 12),
+        let Some((unit, index)) = Unit::of_rdpmc(index) else {
+            return Outcome::NotOurs;
         };
         let pairs = &mut lock(&self.pairs)[unit as usize];
         gp_unless(index < pairs.len(), ()).map(|()| self.advance(unit, &mut pairs[index], wiring))

@@ -25,17 +25,16 @@ pub use package::Package;
 pub use rdt::RdtConfig;
 pub use topology::Topology;
 
-use super::perturbation::Unstarted;
-use super::{Counter, Demand, Exception, Outcome, Perturbation, Register, Seams, Source, Tally};
+use super::unstarted::Unstarted;
+use super::{
+    Counter, Demand, Exception, Flaw, Outcome, Perturbation, Register, Seams, Source, Tally,
+};
 use amd_core::AmdCore;
 use bank::{Bank, Core};
 use intel_core::IntelCore;
 use package::Seat;
 
 const GP: Exception = Exception::GeneralProtection;
-
-/// A profile's key, and what is wrong with its value.
-type Flaw = (&'static str, &'static str);
 
 /// One vCPU's PMU. After any call that takes a source, the back end checks [`Pmu::take_pmi`]
 /// and rereads [`Pmu::demands`].

@@ -8,11 +8,9 @@ use super::{
     AmdCoreConfig, AmdUncoreConfig, Config, Identity, IntelCoreConfig, Package, Pmu, RdtConfig,
     Topology, amd_core as amd, amd_uncore, intel_core as intel, rdt,
 };
-use crate::device::perturbation::Unstarted;
 use crate::device::saved::{Prompt, collect, flaw, name, named, narrow, replay};
-use crate::device::{
-    CacheGeometry, CacheLevel, CacheSource, Event, EventMap, Outcome, Provenance, Source,
-};
+use crate::device::unstarted::Unstarted;
+use crate::device::{CacheGeometry, CacheLevel, EventMap, Outcome, Source};
 use crate::snapshot::{self, Error, MAX_VCPUS, Snapshot, hardware};
 
 /// The MSRs that hold a vCPU's state, each before those that act on it.
@@ -271,26 +269,4 @@ fn topology(saved: &snapshot::X86) -> Result<Topology, Error> {
     }
     let vcpus = narrow("package_size", size)?;
     Ok(Topology { vcpus, smt, cache })
-}
-
-impl CacheSource for Unstarted {
-    fn provenance(&self, _: Event) -> Provenance {
-        Provenance::Unavailable
-    }
-
-    fn total(&self, _: usize, _: Event, _: u16) -> u64 {
-        0
-    }
-
-    fn associate(&self, _: usize, _: u16, _: u8) {}
-
-    fn allocate(&self, _: u8, _: u16) {}
-
-    fn occupancy(&self, _: u16) -> Option<u64> {
-        None
-    }
-
-    fn traffic(&self, _: u16) -> Option<u64> {
-        None
-    }
 }
