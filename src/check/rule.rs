@@ -78,7 +78,7 @@ impl Rule {
         self.texts()[0]
     }
 
-    /// Why that is wrong, by the hardware's manual.
+    /// Why that is wrong, with the manual's section where the model follows one.
     pub fn reason(self) -> &'static str {
         self.texts()[1]
     }
@@ -113,19 +113,18 @@ impl Rule {
             Self::PartialSdbReset => [
                 "The alert's handler reset a block that the sampler then went on filling",
                 "The sampler resumes at its data-entry address, so a block is the program's only \
-                 once it is full or sampling is disabled (IBM SA23-2260, sample-data blocks).",
+                 once it is full or sampling is disabled.",
                 "In the handler, stop at the first block whose full bit is clear.",
             ],
             Self::IntervalOutOfRange => [
                 "LSCTL was given an interval outside the limits that QSI reports",
-                "Such a request is refused with condition code 3, and sampling does not start \
-                 (IBM SA23-2260, LOAD SAMPLING CONTROLS).",
+                "Such a request is refused with condition code 3, and sampling does not start.",
                 "Clamp the interval wherever it changes, as after throttling.",
             ],
             Self::BadSdbt => [
                 "The sampler met a table or block that it cannot use",
                 "A table lists aligned blocks and ends with a link to a table whose first entry is \
-                 a block. Anything else stops sampling (IBM SA23-2260, sample-data-block tables).",
+                 a block. Anything else stops sampling.",
                 "Check the paths that build or extend the ring, above all after a failed \
                  allocation, and that its addresses are physical.",
             ],

@@ -1,5 +1,5 @@
 //! The CPU-measurement facilities of one z/Architecture CPU: sampling, counters and the
-//! measurement alert. The names are those of IBM's SA23-2260.
+//! measurement alert. IBM's manual for them is SA23-2260, but the model follows Linux's drivers.
 
 mod counters;
 mod cpu;
