@@ -156,9 +156,12 @@ pub fn run(options: &TestOptions, matches: &ArgMatches) -> Result<u8> {
     let mut images = Images::new(&cache, run)?;
     let kernel = images.kernel_for(&target, run.kernel.as_deref())?;
     backend::select(&target, run, &mut images)?;
-    for test in &tests {
-        let packages = [&run.package[..], &test.packages].concat();
-        images.userland(target.arch, &packages)?;
+    images.userland(target.arch, &run.package)?;
+    for test in tests.iter().filter(|test| !test.packages.is_empty()) {
+        let (name, own) = (&test.name, test.packages.join(" --package "));
+        images
+            .userland(target.arch, &[&run.package[..], &test.packages].concat())
+            .with_context(|| format!("the test {name} adds the option --package {own}"))?;
     }
     let mut common = vec![joined("--copy=", files::tree(&cache, target.arch)?)];
     common[0].push(":/.");
