@@ -35,6 +35,8 @@ pub struct Log {
     pub crashed: bool,
     /// Whether it killed a process for want of memory.
     pub out_of_memory: bool,
+    /// Whether it gave up on its initramfs, and so lacks files.
+    pub lacks_files: bool,
     /// The lines of its warnings, oopses and panics.
     pub reports: Vec<String>,
     /// The last lines of any kind.
@@ -63,6 +65,7 @@ impl Log {
         let crash = message.starts_with("Kernel panic - not syncing") || is_oops(message);
         self.crashed |= crash;
         self.out_of_memory |= message.starts_with("Out of memory: Killed");
+        self.lacks_files |= message.starts_with("Initramfs unpacking failed");
         if crash || WARNINGS.iter().any(|start| message.starts_with(start)) {
             self.report_lines_left = REPORT_LINES;
         }

@@ -203,6 +203,11 @@ fn conclude(end: End, mut log: Log, device: Result<check::Report>) -> Result<(u8
     if let End::Signal(signal) = end {
         signal_hook::low_level::emulate_default_handler(signal)?;
     }
+    ensure!(
+        !log.lacks_files,
+        "the guest could not unpack all its files: --memory is too small, or --initrd is no cpio \
+         archive that this kernel reads"
+    );
     if !log.reports.is_empty() {
         let what = if log.crashed { "crashed" } else { "warned" };
         note(format_args!(

@@ -88,6 +88,7 @@ fn bad_options_are_named() {
         (&["--env", "A B=c"], "NAME=VALUE"),
         (&["--copy", "/nonexistent:/x"], "no such file"),
         (&["--initrd", "/nonexistent"], "--initrd"),
+        (&["--initrd", file!()], "could not unpack"),
         (&["--report", "/nonexistent/report.json"], "--report"),
         (&["--package", "../x"], "--package"),
         (&["--module", "nonesuch"], "no module"),
