@@ -23,6 +23,9 @@ pub struct Instruction {
     pub lands_after: bool,
     /// It may change what virtual addresses mean.
     pub remaps: bool,
+    /// It takes a line out of the caches, which
+    /// [`Target::flushed`](super::target::Target::flushed) finds by this token.
+    pub flushes: Option<u64>,
     /// Its accesses lie between those of its neighbours, within a line's length, so the cache
     /// model need not see them.
     pub bracketed: bool,

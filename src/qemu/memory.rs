@@ -96,6 +96,16 @@ pub extern "C" fn on_settle(vcpu: c_uint, data: sys::Data) {
     settle_core(vcpu, unsafe { core(data, vcpu) });
 }
 
+pub extern "C" fn on_line_flush(vcpu: c_uint, token: sys::Data) {
+    let caches: &Caches = &plugin().caches;
+    // SAFETY: this is a callback of that vCPU.
+    let core = unsafe { core(caches.data(), vcpu) };
+    if let Some(physical) = vcpu::flushed(vcpu, token) {
+        settle_core(vcpu, core);
+        core.flush(&caches.l3, physical);
+    }
+}
+
 pub extern "C" fn on_remap(vcpu: c_uint, data: sys::Data) {
     // SAFETY: the callback is registered with that data.
     unsafe { core(data, vcpu) }.remap();

@@ -6,6 +6,7 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 pub const VERSION: c_int = 7;
 
 pub const NO_REGS: c_uint = 0;
+pub const R_REGS: c_uint = 1;
 pub const RW_REGS_PC: c_uint = 3;
 pub const COND_ALWAYS: c_uint = 1;
 pub const COND_NE: c_uint = 3;

@@ -67,6 +67,11 @@ pub trait Target {
     /// page. The counts stand just before it. With [`Flow::Jump`], it counts as retired.
     fn hook(&mut self, context: &mut Context, offset: u64, token: u64) -> Flow;
 
+    /// The virtual address that an instruction with [`Instruction::flushes`] is about to flush.
+    fn flushed(&mut self, _cpu: &mut Cpu, _token: u64) -> Option<u64> {
+        None
+    }
+
     /// A deadline may fall in the block that is starting, first translated at `address`. The
     /// counts include the block; [`Flow::Jump`] takes it back.
     fn deadline(&mut self, context: &mut Context, address: u64) -> Flow;

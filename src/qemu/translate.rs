@@ -148,6 +148,13 @@ impl Translation {
                         sys::NO_REGS,
                         caches,
                     );
+                } else if modelled && let Some(token) = instruction.flushes {
+                    sys::qemu_plugin_register_vcpu_insn_exec_cb(
+                        handle,
+                        memory::on_line_flush,
+                        sys::R_REGS,
+                        token,
+                    );
                 } else if modelled && !instruction.bracketed {
                     for (callback, accesses) in memory::ON_ACCESS[mode]
                         .into_iter()

@@ -146,6 +146,14 @@ pub fn with_translating(work: impl FnOnce(&mut dyn Target, &mut Cpu, &mut Vec<In
     );
 }
 
+/// The physical address of what a flush names, from that instruction's callback.
+pub fn flushed(index: c_uint, token: u64) -> Option<u64> {
+    with_vcpu(index, |vcpu, _| {
+        let address: u64 = vcpu.target.flushed(&mut vcpu.cpu, token)?;
+        Some(vcpu.cpu.page_of(address)? | address & PAGE_OFFSET)
+    })
+}
+
 /// Counts `events`, from a callback of that vCPU.
 pub fn count(index: c_uint, event: Event, mode: usize, events: u64) {
     // SAFETY: as in `with_vcpu`.

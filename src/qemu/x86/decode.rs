@@ -2,6 +2,7 @@
 
 use strum::FromRepr;
 
+use super::flush::Operand;
 use crate::device::Event;
 use crate::device::x86::RDPMC;
 use crate::qemu::block::{Ending, Instruction};
@@ -68,6 +69,9 @@ pub fn decode(instructions: &mut [Instruction], nested: bool) {
             [0x0f, 0x01, modrm, ..] => modrm >> 3 & 7 == 7 && modrm >> 6 != 3,
             _ => false,
         };
+        // A nested guest's page tables do not lead to the addresses that the cache model has.
+        let flushes = Operand::of(instruction.address, prefixes, opcode).filter(|_| !nested);
+        instruction.flushes = flushes.map(u64::from);
         let kind: Option<Kind> = match opcode {
             _ if nested => None,
             [0x0f, 0xa2] => Some(Kind::Cpuid),

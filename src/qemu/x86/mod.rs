@@ -5,6 +5,7 @@
 
 mod apic;
 mod decode;
+mod flush;
 mod injection;
 mod rdpmc;
 mod registers;
@@ -23,6 +24,7 @@ use crate::profile::{Arch, Profile};
 use crate::source::tcg;
 use apic::Apic;
 use decode::{Hook, Kind};
+use flush::Addressing;
 use injection::Injection;
 use rdpmc::{Answer, Unwinder};
 use registers::{Registers, low};
@@ -87,6 +89,7 @@ pub struct X86 {
     // Configuration.
     config: &'static Config,
     registers: Registers,
+    addressing: Addressing,
     tally: Arc<Tally>,
     package: Arc<Package>,
     index: usize,
@@ -119,6 +122,7 @@ impl X86 {
         Ok(Self {
             config,
             registers: Registers::find(cpu)?,
+            addressing: Addressing::find(cpu)?,
             tally: Arc::clone(tally),
             package: Arc::clone(package),
             index,
@@ -367,6 +371,10 @@ impl Target for X86 {
             self.deliver_pmi(context.cpu);
         }
         Flow::Continue
+    }
+
+    fn flushed(&mut self, cpu: &mut Cpu, token: u64) -> Option<u64> {
+        Some(self.addressing.address(cpu, token.into()))
     }
 
     fn deadline(&mut self, context: &mut Context, address: u64) -> Flow {

@@ -114,6 +114,15 @@ impl Core {
         }
     }
 
+    /// Takes the line at a physical address out of this vCPU's levels and the L3. Call
+    /// [`Core::settle`] first, or a queued access brings it back.
+    pub fn flush(&mut self, l3: &L3, physical: u64) {
+        let line = physical / LINE;
+        self.latest[index(line, LINES_IN_PAGE)] = NONE;
+        self.levels.iter_mut().for_each(|level| level.flush(line));
+        l3.flush(self.vcpu, line);
+    }
+
     /// Passes the queued accesses through the levels, and tells `count` how many missed each, by
     /// the index of the mode.
     pub fn settle(&mut self, l3: &L3, mut count: impl FnMut(Event, usize, u64)) {

@@ -1,5 +1,7 @@
 //! A level that belongs to one vCPU.
 
+use std::array;
+
 use wide::u32x4;
 
 use super::keep_misses;
@@ -24,11 +26,26 @@ impl Private {
 
     /// Makes the accesses, and [keeps the misses](keep_misses).
     pub fn sift(&mut self, accesses: &mut [u64]) -> usize {
-        if self.shape.ways <= 8 {
-            self.sift_with::<2>(accesses)
-        } else {
-            self.sift_with::<4>(accesses)
+        match self.vectors() {
+            2 => self.sift_with::<2>(accesses),
+            _ => self.sift_with::<4>(accesses),
         }
+    }
+
+    /// Drops a line, so that its way is the next to be filled.
+    pub fn flush(&mut self, line: u64) {
+        let (vectors, tag) = (self.vectors(), self.shape.tag(line));
+        let Some(set) = self.tags.chunks_mut(vectors).nth(self.shape.set(line)) else {
+            return;
+        };
+        let tags: Vec<u32> = set.iter().flat_map(|tags| tags.to_array()).collect();
+        let mut kept = tags.into_iter().filter(|held| *held != tag);
+        set.fill_with(|| u32x4::from_array(array::from_fn(|_| kept.next().unwrap_or(INVALID))));
+    }
+
+    /// How many vectors a set takes.
+    fn vectors(&self) -> usize {
+        if self.shape.ways <= 8 { 2 } else { 4 }
     }
 
     fn sift_with<const VECTORS: usize>(&mut self, accesses: &mut [u64]) -> usize {

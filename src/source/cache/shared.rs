@@ -47,6 +47,13 @@ struct Client {
     turnover: OnceLock<Box<[Turnover]>>,
 }
 
+impl Client {
+    fn turnover(&self) -> &[Turnover] {
+        self.turnover
+            .get_or_init(|| (0..MAX_RMIDS).map(|_| Turnover::default()).collect())
+    }
+}
+
 /// A set whose ways keep their places, because allocation masks name them.
 struct Set {
     tags: [u32; WAYS],
@@ -78,10 +85,17 @@ impl Set {
         self.recency = self.recency & !moved | (self.recency << 4) & moved | way as u64;
     }
 
+    /// The first `ways` ways, from the least recently used onwards.
+    fn by_age(&self, ways: u32) -> impl Iterator<Item = usize> + use<> {
+        let recency: u64 = self.recency;
+        (0..ways)
+            .rev()
+            .map(move |rank| (recency >> (4 * rank) & 0xf) as usize)
+    }
+
     /// The least recently used of the first `ways` ways that is in the mask.
     fn victim(&self, ways: u32, mask: u16) -> Option<usize> {
-        let way_at = |rank: u32| (self.recency >> (4 * rank) & 0xf) as usize;
-        (0..ways).rev().map(way_at).find(|way| mask >> way & 1 != 0)
+        self.by_age(ways).find(|way| mask >> way & 1 != 0)
     }
 }
 
@@ -89,7 +103,7 @@ impl Set {
 struct Guarded(Mutex<Set>);
 
 /// A model of the shared cache, in which each line carries the RMID that filled it and leaves only
-/// by eviction. It takes its memory at the first access.
+/// by eviction or a flush. It takes its memory at the first access.
 pub struct L3 {
     shape: Shape,
     sets: OnceLock<Box<[Guarded]>>,
@@ -113,9 +127,7 @@ impl L3 {
         let client: &Client = &self.clients[vcpu];
         let (rmid, class) = (client.rmid.load(Relaxed), client.class.load(Relaxed));
         let mask: u16 = self.classes[usize::from(class)].load(Relaxed);
-        let turnover = client
-            .turnover
-            .get_or_init(|| (0..MAX_RMIDS).map(|_| Turnover::default()).collect());
+        let turnover: &[Turnover] = client.turnover();
         let sets = self.sets.get_or_init(|| {
             (0..self.shape.sets())
                 .map(|_| Guarded(Mutex::new(Set::EMPTY)))
@@ -145,6 +157,21 @@ impl L3 {
             set.touch(way);
             false
         })
+    }
+
+    /// Drops a line, so that its way is the next to be filled. Only `vcpu`'s own thread may.
+    pub(super) fn flush(&self, vcpu: usize, line: u64) {
+        let Some(sets) = self.sets.get() else {
+            return;
+        };
+        let mut set = lock(&sets[self.shape.set(line)].0);
+        if let Some(way) = set.find(self.shape.tag(line)) {
+            set.tags[way] = INVALID;
+            let owner: &Turnover = &self.clients[vcpu].turnover()[usize::from(set.owners[way])];
+            owner.evicted.increment();
+            let others = set.by_age(self.shape.ways).filter(|other| *other != way);
+            others.for_each(|other| set.touch(other));
+        }
     }
 
     fn sum(&self, rmid: u16, total: fn(&Turnover) -> &Total) -> Option<u64> {

@@ -41,6 +41,11 @@ impl Plain {
         set.push(line);
         hit
     }
+
+    fn flush(&mut self, line: u64) {
+        let set = self.1.entry(line % self.0.sets()).or_default();
+        set.retain(|held| *held != line);
+    }
 }
 
 #[test]
@@ -68,6 +73,18 @@ fn occupancy_outlives_its_owner_and_falls_by_eviction() {
         [Some(256), Some(768)]
     );
     assert_eq!(l3.traffic(1), Some(512));
+}
+
+#[test]
+fn a_flushed_line_leaves_its_owner_and_misses_every_level() {
+    let (mut core, l3) = (Core::new(&SMALL, 0), L3::new(SMALL.l3, 1));
+    l3.associate(0, 1, 0);
+    stream(&mut core, &l3, 0..2);
+    l3.associate(0, 2, 0);
+    core.flush(&l3, 0x48);
+    core.flush(&l3, 0x48);
+    assert_eq!(l3.occupancy(1), Some(1));
+    assert_eq!([0, 0x40].map(|at| misses(&mut core, &l3, at, at)), [0, 3]);
 }
 
 #[test]
@@ -115,6 +132,11 @@ proptest! {
                 core.remap();
             }
             let physical = (page + space) << 12 | offset;
+            if switch >= 45 {
+                core.flush(&l3, physical);
+                levels.iter_mut().for_each(|level| level.flush(physical / 64));
+                continue;
+            }
             let expected = levels.iter_mut().position(|level| level.hits(physical / 64)).unwrap_or(3);
             prop_assert_eq!(misses(&mut core, &l3, page << 44 | offset, physical), expected);
         }
