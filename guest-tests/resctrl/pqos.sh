@@ -17,6 +17,10 @@ check_pqos() {
 	near "$1-occupancy" "$(column 'LLC[KB]')" $(($3 * 1024)) 10%
 	bandwidth=$(column 'MBL[MB/s]')
 	verdict "$1-bandwidth" "$bandwidth MB/s" test "${bandwidth%.*}" -gt 0
+	# These two come from the core PMU, which pqos programs itself or through perf. It reads the
+	# counters one by one, which on a busy host takes a while.
+	near "$1-ipc" "$(column IPC)" 1 30%
+	verdict "$1-misses" "$(column 'LLC Misses')" test "$(column 'LLC Misses')" -gt 0
 	succeeds "$1-resets" pqos "--iface=$1" -R
 }
 

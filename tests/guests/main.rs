@@ -17,6 +17,7 @@ mod resctrl;
 mod rules;
 mod s390;
 mod uncore;
+mod witnesses;
 mod x86;
 
 use libtest_mimic::Arguments;
@@ -37,6 +38,7 @@ fn main() {
         rules::trials(),
         s390::trials(),
         uncore::trials(),
+        witnesses::trials(),
         x86::trials(),
     ];
     libtest_mimic::run(&arguments, trials.into_iter().flatten().collect()).exit();

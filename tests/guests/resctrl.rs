@@ -1,11 +1,8 @@
-//! Resource monitoring and allocation, as resctrl and two outside witnesses see them.
-
-use std::path::Path;
-use std::process::Command;
+//! Resource monitoring and allocation, as resctrl and `pqos` see them.
 
 use libtest_mimic::{Failed, Trial};
 
-use crate::harness::{Boot, KERNELS, ensure, full, guest_tests, matrix};
+use crate::harness::{Boot, KERNELS, full, matrix};
 use crate::kvm::nested;
 
 /// The profile's numbers of RMIDs and classes.
@@ -35,21 +32,6 @@ fn on_kvm(boot: Boot, source: &str, bandwidth: &str) -> Result<(), Failed> {
 fn pqos(boot: Boot) -> Result<(), Failed> {
     let boot = boot.options(["--package", "intel-cmt-cat"]);
     boot.run("resctrl/pqos.sh", &[]).map(drop)
-}
-
-fn selftests(kernel: &str) -> Result<(), Failed> {
-    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("resctrl_tests");
-    if !program.exists() {
-        let script = guest_tests().join("resctrl/build-selftests");
-        let status = Command::new(&script).arg(&program).status()?;
-        ensure!(status.success(), "{} failed", script.display());
-    }
-    let boot = Boot::new("x86_64", "intel-arch").kernel(kernel).cpus(2);
-    let copy = format!("{}:/usr/bin/resctrl_tests", program.display());
-    let run = boot
-        .options(["--copy", &copy])
-        .run("resctrl/selftests.sh", &[]);
-    run.map(drop)
 }
 
 pub fn trials() -> Vec<Trial> {
@@ -85,11 +67,6 @@ pub fn trials() -> Vec<Trial> {
                 "runtime",
                 "unavailable",
             )
-        }));
-        trials.extend(KERNELS.map(|kernel| {
-            Trial::test(format!("resctrl::selftests::linux-{kernel}"), || {
-                selftests(kernel)
-            })
         }));
     }
     trials
