@@ -16,6 +16,7 @@ mod profiling;
 mod resctrl;
 mod rules;
 mod s390;
+mod soak;
 mod uncore;
 mod witnesses;
 mod x86;
@@ -37,6 +38,7 @@ fn main() {
         resctrl::trials(),
         rules::trials(),
         s390::trials(),
+        soak::trials(),
         uncore::trials(),
         witnesses::trials(),
         x86::trials(),
