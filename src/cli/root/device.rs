@@ -13,6 +13,9 @@ use vhost_user_backend::{VhostUserBackendMut, VhostUserDaemon, VringMutex, Vring
 use virtio_queue::{DescriptorChain, QueueT};
 use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryMmap};
 use vmm_sys_util::epoll::EventSet;
+use vmm_sys_util::event::{
+    EventConsumer, EventFlag, EventNotifier, new_event_consumer_and_notifier,
+};
 
 use super::files::Files;
 use super::fuse;
@@ -63,8 +66,9 @@ impl Device {
         let mut request = Vec::new();
         let reader = chain.clone().reader(&memory).ok()?;
         (reader.take(fuse::REQUEST_LIMIT).read_to_end(&mut request)).ok()?;
-        let reply = fuse::answer(&mut self.files, &request);
-        chain.writer(&memory).ok()?.write_all(&reply).ok()?;
+        let mut writer = chain.writer(&memory).ok()?;
+        let reply = fuse::answer(&mut self.files, &request, writer.available_bytes());
+        writer.write_all(&reply).ok()?;
         reply.len().try_into().ok()
     }
 }
@@ -97,6 +101,11 @@ impl VhostUserBackendMut for Device {
         Ok(())
     }
 
+    /// Without this the queues' thread would never end, and would keep the guest's memory.
+    fn exit_event(&self, _: usize) -> Option<(EventConsumer, EventNotifier)> {
+        new_event_consumer_and_notifier(EventFlag::NONBLOCK | EventFlag::CLOEXEC).ok()
+    }
+
     fn handle_event(
         &mut self,
         queue: u16,
@@ -114,8 +123,86 @@ impl VhostUserBackendMut for Device {
             };
             let head = chain.head_index();
             let written = self.serve(chain).unwrap_or(0);
-            vring.add_used(head, written).map_err(io::Error::other)?;
+            // It fails on a ring that the guest has spoilt. An error here would end the device for good.
+            let _ = vring.add_used(head, written);
         }
         vring.signal_used_queue()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::{AsRawFd, OwnedFd};
+    use std::os::unix::fs::FileExt;
+    use std::time::Duration;
+
+    use vhost::vhost_user::Frontend;
+    use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
+    use vmm_sys_util::eventfd::EventFd;
+
+    use super::super::files::tests::serving;
+    use super::*;
+
+    const PATIENCE: Duration = Duration::from_secs(60);
+
+    #[test]
+    fn all_that_the_server_holds_is_freed_when_qemu_ends() {
+        let (mut watch, held) = UnixStream::pair().unwrap();
+        let files = Files::new(File::open("/").unwrap(), OwnedFd::from(held).into());
+        drop(start(files.unwrap()).unwrap());
+        watch.set_read_timeout(Some(PATIENCE)).unwrap();
+        assert_eq!(watch.read(&mut [0]).unwrap(), 0);
+    }
+
+    #[test]
+    fn a_request_after_a_spoilt_one_is_answered() {
+        const AVAILABLE: u64 = 0x100;
+        const USED: u64 = 0x200;
+        const REQUEST: u64 = 0x400;
+        const REPLY: u64 = 0x800;
+        const NEXT: u64 = 1 << 32;
+        const WRITE: u64 = 2 << 32;
+
+        let (folder, ram) = (tempfile::tempdir().unwrap(), tempfile::tempfile().unwrap());
+        ram.set_len(0x1_0000).unwrap();
+        let put = |address, words: &[u64]| {
+            let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
+            ram.write_all_at(&bytes, address).unwrap();
+        };
+        // GETATTR of the top folder, then a buffer outside the memory, then a chain without an end.
+        put(0, &[REQUEST, 56 | NEXT | 1 << 48, REPLY, 120 | WRITE]);
+        put(32, &[u64::MAX, 56, REQUEST, 56 | NEXT | 3 << 48]);
+        put(REQUEST, &[3 << 32 | 56, 7, 1]);
+        // Four are available: those at 2 and 3, one that is not in the table, and the sound one.
+        put(AVAILABLE, &[3 << 48 | 2 << 32 | 4 << 16, 0xffff]);
+
+        let qemu = Frontend::from_stream(start(serving(&folder)).unwrap(), 2);
+        let [kick, call] = [0, 0].map(|flags| EventFd::new(flags).unwrap());
+        let region = VhostUserMemoryRegionInfo {
+            memory_size: 0x1_0000,
+            mmap_handle: ram.as_raw_fd(),
+            ..Default::default()
+        };
+        let ring = VringConfigData {
+            queue_max_size: 8,
+            queue_size: 8,
+            avail_ring_addr: AVAILABLE,
+            used_ring_addr: USED,
+            ..Default::default()
+        };
+        qemu.set_features(VIRTIO_F_VERSION_1).unwrap();
+        qemu.set_mem_table(&[region]).unwrap();
+        qemu.set_vring_num(1, ring.queue_size).unwrap();
+        qemu.set_vring_addr(1, &ring).unwrap();
+        qemu.set_vring_call(1, &call).unwrap();
+        qemu.set_vring_kick(1, &kick).unwrap();
+        kick.write(1).unwrap();
+
+        let (called, interrupt) = std::sync::mpsc::channel();
+        thread::spawn(move || called.send(call.read()));
+        interrupt.recv_timeout(PATIENCE).unwrap().unwrap();
+        let mut header = [0; 16];
+        ram.read_exact_at(&mut header, REPLY).unwrap();
+        assert_eq!(u128::from_le_bytes(header), 7 << 64 | 120);
     }
 }

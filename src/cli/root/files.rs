@@ -10,26 +10,35 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::SystemTime;
 
-use rustix::fs::{
-    FileType, Mode, OFlags, PROC_SUPER_MAGIC, RawDir, ResolveFlags, fstatfs, openat2, readlinkat,
-};
+use rustix::fs::{FileType, Mode, OFlags, RawDir, ResolveFlags, fstatfs, openat2, readlinkat};
 use rustix::io::Errno;
 
 /// The number of the top folder.
 pub const TOP: u64 = 1;
 /// The unlisted name in the top folder under which the userland is.
 pub const USERLAND: &str = ".vpmu";
-const SYSFS_MAGIC: u32 = 0x6265_6572;
-/// The most memory for the names that a guest holds on to, which is enough for a million.
+/// The most memory for the names that a guest holds on to, which is enough for about a million.
 const BUDGET: usize = 256 << 20;
 /// About what a name takes besides its path.
-const OVERHEAD: usize = 160;
+const OVERHEAD: usize = 224;
 
-/// Whether `file` is in procfs or sysfs, which would show the host's processes and this one's memory.
+/// Whether `file` is in one of the kernel's own file systems, wherever that is mounted. They show the
+/// host's processes and this one's memory, and reading some of their files changes the host.
 pub fn is_kernels(file: &File) -> io::Result<bool> {
-    let kind = fstatfs(file)?.f_type;
-    Ok(kind == PROC_SUPER_MAGIC || u32::try_from(kind) == Ok(SYSFS_MAGIC))
+    let kernels = [
+        libc::BPF_FS_MAGIC,
+        libc::CGROUP_SUPER_MAGIC,
+        libc::CGROUP2_SUPER_MAGIC,
+        libc::DEBUGFS_MAGIC,
+        libc::PROC_SUPER_MAGIC,
+        libc::RDTGROUP_SUPER_MAGIC,
+        libc::SECURITYFS_MAGIC,
+        libc::SYSFS_MAGIC,
+        libc::TRACEFS_MAGIC,
+    ];
+    Ok(kernels.contains(&fstatfs(file)?.f_type))
 }
 
 /// A name that the guest has looked up and not yet forgotten.
@@ -47,6 +56,8 @@ struct Identity {
     device: u64,
     inode: u64,
     is_file: bool,
+    /// Of a regular file. One that is removed and written anew often gets the same inode.
+    birth: Option<SystemTime>,
 }
 
 impl From<&Metadata> for Identity {
@@ -55,6 +66,7 @@ impl From<&Metadata> for Identity {
             device: found.dev(),
             inode: found.ino(),
             is_file: found.is_file(),
+            birth: found.created().ok().filter(|_| found.is_file()),
         }
     }
 }
@@ -80,6 +92,7 @@ pub struct Files {
 }
 
 impl Files {
+    /// Serves the folder `top`, with the folder `userland` in it as [`USERLAND`].
     pub fn new(top: File, userland: File) -> io::Result<Self> {
         let found = top.metadata()?;
         let node = Node {
@@ -149,13 +162,14 @@ impl Files {
         }
     }
 
+    /// A node's attributes as they are now.
     pub fn metadata(&self, number: u64) -> io::Result<Metadata> {
-        self.open(&self.node(number)?.path, OFlags::PATH)?
-            .metadata()
+        self.reopen(self.node(number)?, OFlags::PATH)?.metadata()
     }
 
+    /// Where a link points. The guest follows it, in its own tree.
     pub fn link_target(&self, number: u64) -> io::Result<Vec<u8>> {
-        let link = self.open(&self.node(number)?.path, OFlags::PATH)?;
+        let link = self.reopen(self.node(number)?, OFlags::PATH)?;
         Ok(readlinkat(link, "", Vec::new())?.into_bytes())
     }
 
@@ -165,12 +179,7 @@ impl Files {
         if node.sealed || !node.identity.is_file {
             return Err(Errno::ACCESS.into());
         }
-        let file = self.open(&node.path, OFlags::NONBLOCK | OFlags::NOCTTY)?;
-        // Otherwise a program that is rebuilt during a run would be read in parts of both.
-        if Identity::from(&file.metadata()?) != node.identity {
-            return Err(Errno::STALE.into());
-        }
-        Ok(file)
+        self.reopen(node, OFlags::NONBLOCK | OFlags::NOCTTY)
     }
 
     /// Adds up to `size` bytes of a file, from `offset`, to `data`.
@@ -219,6 +228,16 @@ impl Files {
 
     fn node(&self, number: u64) -> io::Result<&Node> {
         Ok(self.nodes.get(&number).ok_or(Errno::STALE)?)
+    }
+
+    /// What `node` names, unless it was a regular file and has been replaced. Otherwise a program
+    /// that is rebuilt during a run would be read in parts of both.
+    fn reopen(&self, node: &Node, flags: OFlags) -> io::Result<File> {
+        let file = self.open(&node.path, flags)?;
+        if node.identity.is_file && Identity::from(&file.metadata()?) != node.identity {
+            return Err(Errno::STALE.into());
+        }
+        Ok(file)
     }
 
     /// The only place that opens anything, and never for writing.
@@ -293,9 +312,36 @@ pub mod tests {
         let (outer, mut files) = tree();
         let (old, _) = files.look_up(TOP, b"file").unwrap();
         fs::rename(outer.path().join("secret"), outer.path().join("top/file")).unwrap();
-        assert!(files.regular(old).is_err());
+        assert!(files.regular(old).is_err() && files.metadata(old).is_err());
         let (new, _) = files.look_up(TOP, b"file").unwrap();
         assert!(files.regular(new).is_ok());
+    }
+
+    #[test]
+    fn a_file_that_is_written_anew_is_stale_even_if_it_has_the_same_inode() {
+        let (outer, mut files) = tree();
+        let path = outer.path().join("top/file");
+        let (old, _) = files.look_up(TOP, b"file").unwrap();
+        // The times of files advance by the kernel's tick.
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        fs::remove_file(&path).unwrap();
+        fs::write(&path, "new").unwrap();
+        assert!(files.regular(old).is_err());
+    }
+
+    #[test]
+    fn the_kernels_file_systems_are_known_wherever_they_are() {
+        let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
+        // The last one on a folder hides the others.
+        let kinds: HashMap<_, _> = (mounts.lines())
+            .filter_map(|line| line.split(' ').nth(1).zip(line.split(' ').nth(2)))
+            .collect();
+        for (folder, kind) in kinds {
+            let kernels = ["cgroup", "cgroup2", "debugfs", "proc", "sysfs", "tracefs"];
+            if let Some(Ok(file)) = kernels.contains(&kind).then(|| File::open(folder)) {
+                assert!(is_kernels(&file).unwrap(), "{kind} on {folder}");
+            }
+        }
     }
 
     #[test]

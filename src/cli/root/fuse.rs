@@ -14,6 +14,9 @@ use rustix::process::{getegid, geteuid};
 
 use super::files::Files;
 
+/// The version that virtiofs came with. Earlier ones have shorter replies.
+const VERSION: [u32; 2] = [7, 31];
+
 const LOOKUP: u32 = 1;
 const FORGET: u32 = 2;
 const GETATTR: u32 = 3;
@@ -24,6 +27,7 @@ const STATFS: u32 = 17;
 const RELEASE: u32 = 18;
 const INIT: u32 = 26;
 const READDIR: u32 = 28;
+const INTERRUPT: u32 = 36;
 const DESTROY: u32 = 38;
 
 const ASYNC_READ: u32 = 1 << 0;
@@ -101,8 +105,8 @@ impl Reply {
     }
 }
 
-/// The reply to `request`, which is empty if none is due.
-pub fn answer(files: &mut Files, request: &[u8]) -> Vec<u8> {
+/// The reply to `request`, in at most `room` bytes. It is empty if none is due, or none fits.
+pub fn answer(files: &mut Files, request: &[u8], room: usize) -> Vec<u8> {
     // Opcodes are small, so the first byte of one tells the order.
     let order = match request.get(4) {
         Some(0) => Endianness::Big,
@@ -115,12 +119,22 @@ pub fn answer(files: &mut Files, request: &[u8]) -> Vec<u8> {
     let body = Request(request.get(IN_HEADER..).unwrap_or_default(), order);
     if opcode == FORGET {
         files.forget(node, body.u64(0).unwrap_or_default());
+    }
+    if matches!(opcode, FORGET | INTERRUPT) || room < OUT_HEADER {
         return Vec::new();
     }
 
     let mut reply = Reply(vec![0; OUT_HEADER], order);
     let mut errno = 0;
-    if let Err(error) = carry_out(files, opcode, node, &body, &mut reply) {
+    let outcome = match opcode {
+        // The host reads nothing that the guest has no room for.
+        READ | READDIR if !body.u32(16).is_ok_and(|size| fits(size, room)) => {
+            Err(Errno::INVAL.into())
+        }
+        _ => carry_out(files, opcode, node, &body, &mut reply),
+    };
+    let too_long = (reply.0.len() > room).then(|| Errno::OVERFLOW.into());
+    if let Some(error) = outcome.err().or(too_long) {
         reply.0.truncate(OUT_HEADER);
         errno = Errno::from_io_error(&error).map_or(Errno::IO.raw_os_error(), Errno::raw_os_error);
     }
@@ -131,6 +145,10 @@ pub fn answer(files: &mut Files, request: &[u8]) -> Vec<u8> {
     reply.0
 }
 
+fn fits(size: u32, room: usize) -> bool {
+    size <= READ_LIMIT && OUT_HEADER + size as usize <= room
+}
+
 fn carry_out(
     files: &mut Files,
     opcode: u32,
@@ -139,13 +157,15 @@ fn carry_out(
     reply: &mut Reply,
 ) -> io::Result<()> {
     match opcode {
+        INIT if [body.u32(0)?, body.u32(4)?] < VERSION => return Err(Errno::PROTO.into()),
         INIT => {
             let wanted =
                 ASYNC_READ | PARALLEL_DIROPS | MAX_PAGES | CACHE_SYMLINKS | NO_OPENDIR_SUPPORT;
             let (read_ahead, offered) = (body.u32(8)?, body.u32(12)?);
             let (largest_write, time_step) = (PAGE, 1);
             reply
-                .u32s(&[7, 31, read_ahead, offered & wanted])
+                .u32s(&VERSION)
+                .u32s(&[read_ahead, offered & wanted])
                 .u16s(&[0, 0])
                 .u32s(&[largest_write, time_step])
                 .u16s(&[PAGES_IN_READ, 0])
@@ -175,7 +195,6 @@ fn carry_out(
             files.regular(node)?;
             reply.u64s(&[0]).u32s(&[FOPEN_KEEP_CACHE, 0]);
         }
-        READ | READDIR if body.u32(16)? > READ_LIMIT => return Err(Errno::INVAL.into()),
         READ => {
             let (offset, size) = (body.u64(8)?, body.u32(16)?);
             reply.0.reserve(size as usize);
@@ -220,6 +239,33 @@ mod tests {
     use super::super::files::tests::serving;
     use super::*;
 
+    /// The length and the error of the reply to a request about `node`.
+    fn ask(files: &mut Files, opcode: u32, node: u64, fields: &[u32], room: usize) -> [i32; 2] {
+        let mut request = Reply(Vec::new(), Endianness::Little);
+        request.u32s(&[0, opcode]).u64s(&[7, node, 0, 0]);
+        let reply = answer(files, &request.u32s(fields).0, room);
+        [0, 1].map(|field| i32::from_le_bytes(reply.as_chunks().0[field]))
+    }
+
+    #[test]
+    fn a_reply_that_has_no_room_is_an_error_and_not_a_part() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("file"), [0; 100]).unwrap();
+        let files = &mut serving(&folder);
+        let (node, _) = files.look_up(1, b"file").unwrap();
+        let read = [0, 0, 0, 0, 100];
+        assert_eq!(ask(files, READ, node, &read, 116), [116, 0]);
+        assert_eq!(ask(files, READ, node, &read, 115), [16, -libc::EINVAL]);
+        assert_eq!(ask(files, GETATTR, node, &[], 119), [16, -libc::EOVERFLOW]);
+    }
+
+    #[test]
+    fn a_version_with_other_replies_is_refused() {
+        let files = &mut serving("/");
+        assert_eq!(ask(files, INIT, 0, &[7, 8, 0, 0], 80), [16, -libc::EPROTO]);
+        assert_eq!(ask(files, INIT, 0, &[7, 41, 0, 0], 80), [80, 0]);
+    }
+
     #[test]
     fn no_request_panics_or_changes_a_file() {
         let folder = tempfile::tempdir().unwrap();
@@ -228,19 +274,20 @@ mod tests {
         let changed = || [folder.path(), &path].map(|it| it.metadata().unwrap().ctime_nsec());
         let before = changed();
         let field = prop_oneof![0..4_u32, 0..5000_u32, any::<u32>()];
-        let request = (0..64_u32, 0..4_u64, any::<[bool; 2]>(), vec(field, 0..12));
+        let (room, fields) = (field.clone(), vec(field, 0..12));
+        let request = (0..64_u32, 0..4_u64, any::<[bool; 2]>(), fields, room);
         let outcome = TestRunner::deterministic().run(&vec(request, 1..40), |requests| {
             let mut files = serving(&folder);
             files.look_up(1, b"file").unwrap();
-            for (opcode, node, [big, named], fields) in requests {
+            for (opcode, node, [big, named], fields, room) in requests {
                 let mut request = Reply(Vec::new(), Endianness::from_big_endian(big).unwrap());
                 request.u32s(&[0, opcode]).u64s(&[7, node, 0, 0]);
                 request
                     .u32s(&fields)
                     .0
                     .extend(named.then_some(b"file\0").into_iter().flatten());
-                let reply = answer(&mut files, &request.0);
-                prop_assert!(reply.len() <= OUT_HEADER + READ_LIMIT as usize);
+                let reply = answer(&mut files, &request.0, room as usize);
+                prop_assert!(reply.len() <= (room as usize).min(OUT_HEADER + READ_LIMIT as usize));
             }
             Ok(())
         });

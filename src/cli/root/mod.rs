@@ -11,6 +11,7 @@ use std::env;
 use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read};
+use std::iter;
 use std::os::unix::net::UnixStream;
 use std::path::{Component, Path, PathBuf};
 
@@ -19,6 +20,7 @@ use object::elf::{EM_AARCH64, EM_S390, EM_X86_64, FileHeader64};
 use object::read::elf::FileHeader;
 use object::{Endianness, pod};
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+use rustix::io::Errno;
 
 use super::options::RunOptions;
 use super::scratch;
@@ -50,6 +52,8 @@ const INHERITED: [&str; 12] = [
 ];
 /// Programs that tell a tree's architecture.
 const WITNESSES: [&str; 3] = ["/bin/sh", "/usr/bin/env", "/bin/busybox"];
+/// How often a path is tried before the host counts as too busy.
+const ATTEMPTS: usize = 1000;
 
 /// The tree that `--root` names.
 pub struct Root {
@@ -151,6 +155,36 @@ impl Root {
     fn find(&self, path: &Path) -> io::Result<File> {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
         let within = ResolveFlags::IN_ROOT;
-        Ok(openat2(&self.folder, path, flags, Mode::empty(), within)?.into())
+        let open = || openat2(&self.folder, path, flags, Mode::empty(), within);
+        // The kernel gives up at a `..` if anything on the host was renamed or mounted meanwhile.
+        let mut attempts = iter::repeat_with(open).take(ATTEMPTS);
+        let settled = attempts.find(|outcome| !matches!(outcome, Err(Errno::AGAIN)));
+        Ok(settled.ok_or(Errno::AGAIN)??.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn a_path_that_leads_up_is_found_while_the_host_renames_files() {
+        let folder = tempfile::tempdir().unwrap();
+        let [kept, one, other] = ["kept", "one", "other"].map(|name| folder.path().join(name));
+        fs::create_dir(kept).unwrap();
+        fs::create_dir(&one).unwrap();
+        let root = Root::open(folder.path()).unwrap();
+        let renames = thread::spawn(move || {
+            for _ in 0..2000 {
+                fs::rename(&one, &other).unwrap();
+                fs::rename(&other, &one).unwrap();
+            }
+        });
+        while !renames.is_finished() {
+            root.find(Path::new("kept/../kept")).unwrap();
+        }
+        renames.join().unwrap();
     }
 }
