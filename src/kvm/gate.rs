@@ -1,11 +1,12 @@
 //! Keeping all of a machine's vCPUs out of the guest for a moment, so that its code can change.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use super::Error;
 use super::kick::Thread;
+use crate::lock::lock;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -29,8 +30,10 @@ impl Gate {
     pub fn join(&self, thread: Thread) -> Arc<Pass> {
         let inside = AtomicBool::new(false);
         let pass = Arc::new(Pass { thread, inside });
-        let mut passes = self.passes();
-        passes.retain(|pass| pass.strong_count() > 0);
+        let mut passes = lock(&self.passes);
+        if passes.len() == passes.capacity() {
+            passes.retain(|pass| pass.strong_count() > 0);
+        }
         passes.push(Arc::downgrade(&pass));
         pass
     }
@@ -40,7 +43,7 @@ impl Gate {
         pass.inside.store(true, SeqCst);
         while self.closed.load(SeqCst) {
             pass.leave();
-            drop(self.passes());
+            drop(lock(&self.passes));
             pass.inside.store(true, SeqCst);
         }
     }
@@ -51,7 +54,7 @@ impl Gate {
         expect(dead_code, reason = "arm64 patches before any vCPU runs")
     )]
     pub fn stopped<T>(&self, work: impl FnOnce() -> T) -> Result<T, Error> {
-        let passes = self.passes();
+        let passes = lock(&self.passes);
         self.closed.store(true, SeqCst);
         let inside = || {
             let live = passes.iter().filter_map(Weak::upgrade);
@@ -70,10 +73,6 @@ impl Gate {
         };
         self.closed.store(false, SeqCst);
         result
-    }
-
-    fn passes(&self) -> MutexGuard<'_, Vec<Weak<Pass>>> {
-        self.passes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -3,6 +3,7 @@
 //! It takes raw descriptors and reads exits through its own mapping of the run page, so it works
 //! beside any version of `kvm-ioctls`. Start at [`VmPmu`].
 
+mod account;
 #[cfg(target_arch = "aarch64")]
 mod arm64;
 mod error;

@@ -2,7 +2,7 @@
 //! a snapshot that is the same on any architecture.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde::Serialize;
 
@@ -10,6 +10,7 @@ use super::Error;
 use super::machine::Machine;
 use crate::device::saved::{name, named};
 use crate::device::{Event, EventUse, Provenance, Report, SharedEvent};
+use crate::lock::lock;
 use crate::snapshot::{self, Snapshot};
 
 #[derive(Default)]
@@ -111,7 +112,7 @@ impl Roster {
     }
 
     fn vcpus(&self) -> MutexGuard<'_, BTreeMap<u32, Entry>> {
-        self.vcpus.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.vcpus)
     }
 }
 

@@ -15,14 +15,13 @@ use libc::c_int;
 
 pub use vcpu::VcpuPmu;
 
+use super::GuestRam;
 use super::error::{During, Error};
 use super::machine::{self, Machine};
 use super::patch::{FORWARDED, Patch};
 use super::roster::Roster;
-use super::{GuestRam, Notice};
-use crate::check::Monitor;
+use crate::device::Outcome;
 use crate::device::arm64::{Config, Direction, Level, Move, PPI, Pmu, SystemRegister};
-use crate::device::{Outcome, Report};
 use crate::profile::{Arch, Kind, KvmSettings, Profile};
 use crate::snapshot::Snapshot;
 use crate::source::perf::HostPmu;
@@ -88,10 +87,10 @@ pub struct DeviceTreeNode {
 /// ```
 #[derive(Clone)]
 pub struct VmPmu {
-    machine: Arc<Machine>,
+    pub(super) machine: Arc<Machine>,
     config: Arc<Config>,
     patch: Arc<Patch>,
-    roster: Arc<Roster>,
+    pub(super) roster: Arc<Roster>,
 }
 
 impl VmPmu {
@@ -184,31 +183,10 @@ impl VmPmu {
         })
     }
 
-    /// Has `monitor` check and trace the vCPUs that are attached from now on. Only the first call
-    /// counts.
-    pub fn observe(&self, monitor: Arc<Monitor>) {
-        self.machine.monitor.get_or_init(|| monitor);
-    }
-
     /// Gives its PMU to `vcpu`, which is initialised and was the machine's `index`th, counted from
     /// zero. Call it on the thread that runs that vCPU, and no other.
     pub fn attach(&self, vcpu: &impl AsRawFd, index: u32) -> Result<VcpuPmu, Error> {
         VcpuPmu::new(self, self.machine.own_vcpu(vcpu)?, index)
-    }
-
-    /// The events that the guest has used, and its interrupts, before any snapshot too.
-    pub fn report(&self) -> Report {
-        self.roster.report(&self.machine)
-    }
-
-    /// The settings in force.
-    pub fn settings(&self) -> &KvmSettings {
-        &self.machine.settings
-    }
-
-    /// What the user should be told about the host's counters, so far.
-    pub fn notices(&self) -> Vec<Notice> {
-        self.machine.notices()
     }
 }
 

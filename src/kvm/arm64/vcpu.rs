@@ -31,7 +31,8 @@ pub struct VcpuPmu {
     /// This vCPU's PPI, as `KVM_IRQ_LINE` numbers it.
     line: u32,
     asserted: bool,
-    /// Whether the GIC is known to agree with `asserted`. A VMM may or may not restore its lines.
+    /// Whether the GIC is known to agree with `asserted`. A VMM may or may not restore its lines,
+    /// and a PMU that was unplugged may have left this one high.
     driven: bool,
     device: Pmu,
     place: Place,
@@ -56,7 +57,7 @@ impl VcpuPmu {
                 | low << KVM_ARM_IRQ_VCPU_SHIFT
                 | INTID,
             asserted: saved.as_ref().is_some_and(|saved| saved.interrupt),
-            driven: saved.is_none() || vm.config.compatible().is_none(),
+            driven: vm.config.compatible().is_none(),
             device,
             place,
             vcpu,

@@ -11,7 +11,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use kvm_bindings::{
-    KVM_CAP_PMU_CAPABILITY, KVM_CAP_X86_MSR_FILTER, KVM_CAP_X86_USER_SPACE_MSR,
+    KVM_CAP_DISABLE_QUIRKS2, KVM_CAP_PMU_CAPABILITY, KVM_CAP_X86_USER_SPACE_MSR,
     KVM_MSR_EXIT_REASON_FILTER, KVM_PMU_CAP_DISABLE, kvm_enable_cap,
 };
 use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
@@ -19,12 +19,11 @@ use libc::c_int;
 
 pub use vcpu::VcpuPmu;
 
+use super::GuestRam;
 use super::error::{During, Error};
 use super::machine::{self, Machine};
 use super::roster::Roster;
-use super::{GuestRam, Notice};
-use crate::check::Monitor;
-use crate::device::{Report, x86};
+use crate::device::x86;
 use crate::profile::{Arch, Kind, KvmSettings, Profile};
 use crate::snapshot::{self, Snapshot};
 use package_states::PackageStates;
@@ -82,11 +81,11 @@ impl Claim {
 /// ```
 #[derive(Clone)]
 pub struct VmPmu {
-    machine: Arc<Machine>,
+    pub(super) machine: Arc<Machine>,
     config: Arc<x86::Config>,
     packages: Arc<Packages>,
     package_states: Arc<PackageStates>,
-    roster: Arc<Roster>,
+    pub(super) roster: Arc<Roster>,
 }
 
 impl VmPmu {
@@ -175,31 +174,10 @@ impl VmPmu {
         Ok(snapshot.to_bytes()?)
     }
 
-    /// Has `monitor` check and trace the vCPUs that are attached from now on. Only the first call
-    /// counts.
-    pub fn observe(&self, monitor: Arc<Monitor>) {
-        self.machine.monitor.get_or_init(|| monitor);
-    }
-
     /// Gives its PMU to `vcpu`, which has its final CPUID and has not run, and announces the PMU in
     /// that CPUID. Call it on the thread that runs that vCPU, and no other.
     pub fn attach(&self, vcpu: &impl AsRawFd) -> Result<VcpuPmu, Error> {
         VcpuPmu::new(self, self.machine.own_vcpu(vcpu)?)
-    }
-
-    /// The events that the guest has used, and its interrupts, before any snapshot too.
-    pub fn report(&self) -> Report {
-        self.roster.report(&self.machine)
-    }
-
-    /// The settings in force.
-    pub fn settings(&self) -> &KvmSettings {
-        &self.machine.settings
-    }
-
-    /// What the user should be told about the host's counters, so far.
-    pub fn notices(&self) -> Vec<Notice> {
-        self.machine.notices()
     }
 }
 
@@ -235,8 +213,10 @@ fn filter_msrs(vm: &VmFd, config: &x86::Config) -> Result<(), Error> {
     if ranges.is_empty() {
         return Ok(());
     }
-    if vm.check_extension_raw(KVM_CAP_X86_MSR_FILTER.into()) <= 0 {
-        return Err(Error::MissingCapability("MSR filters"));
+    // Before Linux 5.18, KVM would keep its own PMU and answer RDPMC from it with zeros. That cannot
+    // be told from a KVM that has none, so look for another capability of the same release.
+    if vm.check_extension_raw(KVM_CAP_DISABLE_QUIRKS2.into()) <= 0 {
+        return Err(Error::MissingCapability("a way to turn off its own PMU"));
     }
     enable(vm, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER)?;
     vm.set_msr_filter(MsrFilterDefaultAction::ALLOW, &ranges)

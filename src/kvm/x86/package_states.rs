@@ -1,9 +1,10 @@
 //! The packages' part of a snapshot.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use crate::device::x86::Package;
+use crate::lock::lock;
 use crate::snapshot::{self, Error};
 
 enum State {
@@ -23,7 +24,7 @@ impl PackageStates {
 
     /// Notes that a vCPU has joined `package`. The first restores it, and the others wait for that.
     pub fn join(&self, id: u32, package: &Arc<Package>) -> Result<(), Error> {
-        let mut states = self.states();
+        let mut states = lock(&self.0);
         if let Some(State::Waiting(saved)) = states.get(&id) {
             package.restore(saved)?;
         }
@@ -36,10 +37,6 @@ impl PackageStates {
             State::Waiting(saved) => saved.clone(),
             State::Live(package) => package.save(*id),
         };
-        self.states().iter().map(save).collect()
-    }
-
-    fn states(&self) -> MutexGuard<'_, BTreeMap<u32, State>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0).iter().map(save).collect()
     }
 }

@@ -1,10 +1,11 @@
 //! The devices that vCPUs share, with their source, for each of the guest's packages.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use crate::device::x86::{Config, Package, RdtConfig, Topology};
 use crate::kvm::machine::Machine;
+use crate::lock::lock;
 use crate::source::fills::Fills;
 
 /// Fits the resource monitoring of `config` to `machine`. No mask is ever enforced, so none is
@@ -74,7 +75,7 @@ impl Packages {
             let package = Arc::new(Package::new(config, self.topology, fills.clone(), tally));
             (package, fills)
         };
-        let mut by_id = self.by_id.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut by_id = lock(&self.by_id);
         let (package, fills) = by_id.entry(id).or_insert_with(create).clone();
         fills.join(place);
         (
