@@ -47,6 +47,9 @@ pub enum Error {
     /// This host's KVM will not take the saved value of a register.
     #[error("this host's KVM refuses the saved value of the register {0:#x}")]
     Register(u64),
+    /// The saved machine's processor had this feature, which this host's lacks.
+    #[error("the saved machine's processor has {0}, which this host's lacks")]
+    Feature(String),
     /// The machine stopped before it could be paused.
     #[error("the machine has stopped")]
     Stopped,

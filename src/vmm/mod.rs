@@ -11,6 +11,7 @@ mod arch;
 mod arch;
 mod boot;
 mod error;
+mod format;
 mod jail;
 mod pause;
 mod run;

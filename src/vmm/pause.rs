@@ -8,8 +8,9 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use super::run::{Board, RETRY, lock};
+use super::run::{Board, RETRY};
 use super::{Error, Vmm, arch};
+use crate::lock::lock;
 
 /// Asks a parked vCPU for its state, by saying where to send it.
 type Request = Sender<Result<arch::SavedVcpu, Error>>;

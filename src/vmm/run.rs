@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -16,6 +16,7 @@ use super::pause::Brake;
 use super::{Built, Context, Error, Memory, Uart, arch, stop_signal};
 use crate::check::Monitor;
 use crate::kvm::{Metrics, VmPmu};
+use crate::lock::lock;
 
 /// How long a thread waits before it looks again whether it should go on.
 pub(super) const RETRY: Duration = Duration::from_millis(2);
@@ -291,8 +292,4 @@ fn spawn<T: Send + 'static>(
 fn join<T>(thread: JoinHandle<T>) -> T {
     let result = thread.join();
     result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-}
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

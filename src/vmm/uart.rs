@@ -7,13 +7,12 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use event_manager::{EventOps, EventSet, Events, MutEventSubscriber};
-use prost::Message;
 use vm_superio::serial::{NoEvents, SerialState};
 use vm_superio::{Serial, Trigger};
 use vmm_sys_util::eventfd::EventFd;
 use vmm_sys_util::timerfd::TimerFd;
 
-use super::saved::structure;
+use super::format::{SavedUart, structure};
 use super::{Context, Error};
 
 const IER: u8 = 1;
@@ -45,19 +44,6 @@ impl Trigger for Interrupt {
     fn trigger(&self) -> io::Result<()> {
         self.0.write(1)
     }
-}
-
-/// A port in a snapshot. What the guest has sent is no part of it, and goes to the old peer.
-#[derive(Message)]
-pub struct SavedUart {
-    /// The divisor's low and high bytes, IER, IIR, LCR, LSR, MCR, MSR and the scratch register.
-    #[prost(bytes, tag = "1")]
-    registers: Vec<u8>,
-    #[prost(bytes, tag = "2")]
-    fifo: Vec<u8>,
-    /// What has been taken from the peer, and is not in the FIFO yet.
-    #[prost(bytes, tag = "3")]
-    input: Vec<u8>,
 }
 
 /// One serial port. vCPU threads access its registers, and the event loop its descriptor.
@@ -166,6 +152,7 @@ impl Uart {
             match self.peer.write(output.as_slices().0) {
                 Ok(sent) => drop(output.drain(..sent)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 // Nobody listens any more, as with an unplugged cable.
                 Err(_) => output.clear(),
             }

@@ -21,6 +21,8 @@ pub fn trials() -> impl Iterator<Item = Trial> {
     let both = each!([PATCH, BREAKPOINT]; a_moved_guest_keeps_its_counts_hook_and_pmis);
     both.chain(each!([PATCH];
         a_bad_snapshot_is_refused_and_the_running_guest_never_knows,
+        a_guest_with_a_feature_that_the_host_lacks_is_refused,
+        the_memory_type_registers_move_too,
         only_paused_vcpus_are_saved_and_each_gets_its_own_state_back,
     ))
 }
@@ -104,11 +106,59 @@ fn refusal(restored: Result<Guest, vmm::Error>) -> snapshot::Error {
     }
 }
 
+fn head_length(snapshot: &[u8]) -> usize {
+    u32::from_le_bytes(snapshot.as_chunks().0[3]) as usize
+}
+
+/// Puts both checksums right after an edit.
+fn reseal(snapshot: &mut [u8]) {
+    for end in [head_length(snapshot), snapshot.len()] {
+        let checksum = crc32fast::hash(&snapshot[..end - 4]);
+        snapshot[end - 4..end].copy_from_slice(&checksum.to_le_bytes());
+    }
+}
+
+fn the_memory_type_registers_move_too(setting: &str) {
+    /// The saved MTRRdefType at its reset value, and the same with write-back as the default.
+    const RESET: &[u8] = b"\x52\x03\x08\xff\x05";
+    const WRITE_BACK: &[u8] = b"\x52\x05\x08\xff\x05\x10\x06";
+    /// The one before it, which makes room.
+    const BEFORE: &[u8] = b"\x52\x03\x08\xef\x04";
+
+    let mut guest = Guest::start(&WATCHFUL, setting);
+    let mut snapshot = guest.save();
+    guest.finish();
+    let old = [BEFORE, RESET].concat();
+    let place = memchr::memmem::find(&snapshot, &old).expect("they are not saved");
+    // An unknown field fills the rest.
+    snapshot[place..][..old.len()].copy_from_slice(&[WRITE_BACK, b"\xa0\x06\0"].concat());
+    reseal(&mut snapshot);
+    let mut guest = Guest::restore(&snapshot, setting).unwrap();
+    assert!(memchr::memmem::find(&guest.save(), WRITE_BACK).is_some());
+    guest.finish();
+}
+
+fn a_guest_with_a_feature_that_the_host_lacks_is_refused(setting: &str) {
+    /// A field of 40 bytes, which begins as CPUID's entry for leaf 7 and subleaf 0 does.
+    const LEAF_7: &[u8] = b"\x0a\x28\x07\0\0\0\0\0\0\0";
+    /// The byte of its EBX with bit 22, which was for an instruction that no processor got.
+    const PCOMMIT: usize = 2 + 16 + 2;
+
+    let mut guest = Guest::start(&WATCHFUL, setting);
+    let mut snapshot = guest.save();
+    guest.finish();
+    let entry = memchr::memmem::find(&snapshot, LEAF_7).unwrap();
+    snapshot[entry + PCOMMIT] |= 1 << 6;
+    reseal(&mut snapshot);
+    let error = Guest::restore(&snapshot, setting).err().unwrap();
+    assert!(error.to_string().contains("0x7.0 EBX[22]"), "{error}");
+}
+
 fn a_bad_snapshot_is_refused_and_the_running_guest_never_knows(setting: &str) {
     let mut guest = Guest::start(&WATCHFUL, setting);
     let good = guest.save();
     let refused = |bytes: &[u8]| refusal(Guest::restore(bytes, setting));
-    let head = u32::from_le_bytes(good.as_chunks().0[3]) as usize;
+    let head = head_length(&good);
     for place in [
         20,
         head - 1,
@@ -126,8 +176,7 @@ fn a_bad_snapshot_is_refused_and_the_running_guest_never_knows(setting: &str) {
 
     let mut newer = good.clone();
     newer[8] += 1;
-    let checksum = crc32fast::hash(&newer[..head - 4]);
-    newer[head - 4..head].copy_from_slice(&checksum.to_le_bytes());
+    reseal(&mut newer);
     assert_eq!(refused(&newer), Newer(snapshot::VERSION + 1));
 
     let error = refusal(Guest::restore(&good, BREAKPOINT)).to_string();

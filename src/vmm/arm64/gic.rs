@@ -1,5 +1,6 @@
 //! KVM's interrupt controller (`Documentation/virt/kvm/devices/arm-vgic*.rst`).
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use kvm_bindings::{
@@ -13,10 +14,10 @@ use kvm_bindings::{
     kvm_device_type_KVM_DEV_TYPE_ARM_VGIC_V3 as GIC_V3,
 };
 use kvm_ioctls::{DeviceFd, VmFd};
-use prost::Message;
 
 use super::mpidr;
 use crate::snapshot;
+use crate::vmm::format::arm64::GicRegister;
 use crate::vmm::{Context, Error};
 
 const FRAME: u64 = 64 << 10;
@@ -62,17 +63,6 @@ const ICC: [[u64; 3]; 9] = [
     [12, 8, 4],
     [12, 9, 0],
 ];
-
-/// One of the controller's registers, as KVM's attributes name it.
-#[derive(Message)]
-pub struct SavedRegister {
-    #[prost(uint32, tag = "1")]
-    group: u32,
-    #[prost(uint64, tag = "2")]
-    attribute: u64,
-    #[prost(uint64, tag = "3")]
-    value: u64,
-}
 
 /// The controller.
 pub struct Gic {
@@ -121,7 +111,7 @@ impl Gic {
     }
 
     /// The state of the controller, while no vCPU is in use.
-    pub fn save(&self) -> Result<Vec<SavedRegister>, Error> {
+    pub fn save(&self) -> Result<Vec<GicRegister>, Error> {
         let save = |&(group, attribute): &(u32, u64)| {
             let clears =
                 matches!(group, DIST_REGS | REDIST_REGS) && attribute & 0xff80 == ICENABLER;
@@ -129,7 +119,7 @@ impl Gic {
                 true => u32::MAX.into(),
                 false => self.get(group, attribute)?,
             };
-            Ok(SavedRegister {
+            Ok(GicRegister {
                 group,
                 attribute,
                 value,
@@ -139,13 +129,9 @@ impl Gic {
     }
 
     /// Has a new controller take on a saved state.
-    pub fn restore(&self, saved: &[SavedRegister]) -> Result<(), Error> {
-        let groups = [DIST_REGS, REDIST_REGS, CPU_REGS, CPU_SYSREGS, LEVEL_INFO];
-        let foreign = |register: &SavedRegister| {
-            !groups.contains(&register.group)
-                || !(self.registers.iter()).any(|(group, _)| *group == register.group)
-        };
-        if saved.iter().any(foreign) {
+    pub fn restore(&self, saved: &[GicRegister]) -> Result<(), Error> {
+        let groups: BTreeSet<u32> = self.registers.iter().map(|(group, _)| *group).collect();
+        if saved.iter().any(|saved| !groups.contains(&saved.group)) {
             let reason = format!("its GIC is not this host's {}", self.compatible);
             return Err(snapshot::Error::Invalid(reason).into());
         }

@@ -17,8 +17,9 @@ use linux_loader::loader::KernelLoader;
 use linux_loader::loader::pe::{PE, arm64_image_header};
 use vm_memory::{ByteValued, Bytes, GuestAddress};
 
-pub use saved::{MAGIC, Platform, SavedPlatform, SavedVcpu, restore};
+pub use saved::{Platform, restore};
 
+pub use super::format::arm64::{MAGIC, SavedVcpu};
 use super::run::Board;
 use super::{Boot, Built, Config, Context, End, Error, Memory};
 use crate::kvm::{Claim, VcpuPmu, VmPmu};

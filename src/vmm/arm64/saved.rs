@@ -1,44 +1,15 @@
-//! What KVM holds of an arm64 machine.
+//! Getting and setting what KVM holds of an arm64 machine.
 
 use kvm_bindings::{RegList, kvm_mp_state, kvm_vcpu_events};
 use kvm_ioctls::{Kvm, VcpuFd, VmFd, reg_size};
-use prost::Message;
 
 use super::create_vcpu;
-use super::gic::{self, Gic};
+use super::gic::Gic;
+use crate::vmm::format::arm64::{SavedPlatform, SavedRegister, SavedVcpu};
 use crate::vmm::{Context, Error};
 
-/// How a snapshot of such a machine begins.
-pub const MAGIC: [u8; 8] = *b"VPMU-A64";
 /// The most registers that `kvm-bindings` can list.
 const MAX_REGISTERS: usize = 500;
-
-#[derive(Message)]
-pub struct SavedPlatform {
-    #[prost(message, repeated, tag = "1")]
-    gic: Vec<gic::SavedRegister>,
-}
-
-#[derive(Message)]
-pub struct SavedVcpu {
-    #[prost(message, repeated, tag = "1")]
-    registers: Vec<SavedRegister>,
-    #[prost(uint32, tag = "2")]
-    mp_state: u32,
-    #[prost(bool, tag = "3")]
-    serror_pending: bool,
-    #[prost(uint64, optional, tag = "4")]
-    serror_esr: Option<u64>,
-}
-
-#[derive(Message)]
-struct SavedRegister {
-    /// As `KVM_GET_REG_LIST` gives it.
-    #[prost(uint64, tag = "1")]
-    id: u64,
-    #[prost(bytes, tag = "2")]
-    value: Vec<u8>,
-}
 
 /// What it takes to save the machine.
 pub struct Platform(pub Gic);

@@ -5,13 +5,14 @@ mod boot;
 mod cpuid;
 mod saved;
 
-use kvm_bindings::{CpuId, kvm_cpuid_entry2};
+use kvm_bindings::kvm_cpuid_entry2;
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
 use libc::c_int;
 use vm_memory::GuestAddress;
 
-pub use saved::{MAGIC, Platform, SavedPlatform, SavedVcpu, restore};
+pub use saved::{Platform, restore};
 
+pub use super::format::x86::{MAGIC, SavedVcpu};
 use super::run::Board;
 use super::{Built, Config, Context, End, Error, Memory};
 use crate::kvm::{Claim, VcpuPmu, VmPmu};
@@ -86,9 +87,7 @@ fn create_platform(kvm: &Kvm, vm: &VmFd) -> Result<Platform, Error> {
 
 fn create_vcpu(vm: &VmFd, index: u8, cpuid: &[kvm_cpuid_entry2]) -> Result<VcpuFd, Error> {
     let vcpu = vm.create_vcpu(index.into()).context("KVM_CREATE_VCPU")?;
-    let cpuid = CpuId::from_entries(cpuid).map_err(std::io::Error::other);
-    vcpu.set_cpuid2(&cpuid.context("listing CPUID")?)
-        .context("KVM_SET_CPUID2")?;
+    cpuid::set(&vcpu, cpuid)?;
     Ok(vcpu)
 }
 

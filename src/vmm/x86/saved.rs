@@ -1,58 +1,28 @@
-//! What KVM holds of an x86-64 machine. Its structures are a stable interface, so they are saved as
-//! they are.
+//! Getting and setting what KVM holds of an x86-64 machine.
+
+use std::ops::RangeInclusive;
 
 use kvm_bindings::{
-    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_MAX_CPUID_ENTRIES, Msrs,
-    kvm_clock_data, kvm_cpuid_entry2, kvm_irqchip, kvm_mp_state, kvm_msr_entry,
+    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, Msrs, kvm_clock_data,
+    kvm_cpuid_entry2, kvm_irqchip, kvm_mp_state, kvm_msr_entry, kvm_xsave,
 };
-use kvm_ioctls::{Kvm, VcpuFd, VmFd};
-use prost::Message;
+use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use zerocopy::IntoBytes;
 
-use super::{create_platform, create_vcpu};
+use super::{cpuid, create_platform, create_vcpu};
 use crate::snapshot::Register;
-use crate::vmm::saved::structure;
+use crate::vmm::format::structure;
+use crate::vmm::format::x86::{SavedPlatform, SavedVcpu};
 use crate::vmm::{Context, Error};
 
-/// How a snapshot of such a machine begins.
-pub const MAGIC: [u8; 8] = *b"VPMU-X64";
-
-#[derive(Message)]
-pub struct SavedPlatform {
-    /// The two PICs and the I/O APIC.
-    #[prost(bytes, repeated, tag = "1")]
-    irqchips: Vec<Vec<u8>>,
-    /// KVM's clock, in nanoseconds.
-    #[prost(uint64, tag = "2")]
-    clock: u64,
-}
-
-#[derive(Message)]
-pub struct SavedVcpu {
-    #[prost(bytes, repeated, tag = "1")]
-    cpuid: Vec<Vec<u8>>,
-    #[prost(uint32, tag = "2")]
-    tsc_khz: u32,
-    #[prost(uint32, tag = "3")]
-    mp_state: u32,
-    #[prost(bytes, tag = "4")]
-    regs: Vec<u8>,
-    #[prost(bytes, tag = "5")]
-    sregs: Vec<u8>,
-    #[prost(bytes, tag = "6")]
-    xsave: Vec<u8>,
-    #[prost(bytes, tag = "7")]
-    xcrs: Vec<u8>,
-    #[prost(bytes, tag = "8")]
-    debug_regs: Vec<u8>,
-    #[prost(bytes, tag = "9")]
-    lapic: Vec<u8>,
-    /// In KVM's order, which has the TSC before the deadline that depends on it.
-    #[prost(message, repeated, tag = "10")]
-    msrs: Vec<Register>,
-    #[prost(bytes, tag = "11")]
-    events: Vec<u8>,
-}
+/// KVM keeps the memory type range registers, but leaves them out of its list.
+const MTRRS: [RangeInclusive<u32>; 5] = [
+    0x200..=0x20f,
+    0x250..=0x250,
+    0x258..=0x259,
+    0x268..=0x26f,
+    0x2ff..=0x2ff,
+];
 
 /// What it takes to save the machine.
 pub struct Platform {
@@ -63,7 +33,8 @@ pub struct Platform {
 impl Platform {
     pub fn new(kvm: &Kvm) -> Result<Self, Error> {
         let list = kvm.get_msr_index_list().context("KVM_GET_MSR_INDEX_LIST")?;
-        let msrs = list.as_slice().to_vec();
+        let mut msrs = list.as_slice().to_vec();
+        msrs.extend(MTRRS.into_iter().flatten());
         Ok(Self { msrs })
     }
 
@@ -90,16 +61,12 @@ impl Platform {
     pub fn save_vcpu(&self, vcpu: &VcpuFd) -> Result<SavedVcpu, Error> {
         // This takes a pending INIT or SIPI, which changes the rest.
         let mp_state = vcpu.get_mp_state().context("KVM_GET_MP_STATE")?.mp_state;
-        let cpuid = vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES);
-        let cpuid = cpuid.context("KVM_GET_CPUID2")?;
-        // An older KVM does not say how many of the entries it filled.
-        let cpuid = (cpuid.as_slice().iter()).filter(|it| **it != kvm_cpuid_entry2::default());
         let mut msrs = Vec::new();
         for &number in &self.msrs {
             msrs.extend(get_msr(vcpu, number)?.map(|value| Register { number, value }));
         }
         Ok(SavedVcpu {
-            cpuid: cpuid.copied().map(bytes).collect(),
+            cpuid: cpuid::get(vcpu)?.into_iter().map(bytes).collect(),
             tsc_khz: vcpu.get_tsc_khz().context("KVM_GET_TSC_KHZ")?,
             mp_state,
             regs: bytes(vcpu.get_regs().context("KVM_GET_REGS")?),
@@ -114,7 +81,8 @@ impl Platform {
     }
 }
 
-/// Creates the interrupt controllers and the vCPUs, as they were saved. KVM checks the values.
+/// Creates the interrupt controllers and the vCPUs, as they were saved. KVM checks all values but
+/// CPUID's.
 pub fn restore(
     kvm: &Kvm,
     vm: &VmFd,
@@ -122,8 +90,9 @@ pub fn restore(
     vcpus: &[SavedVcpu],
 ) -> Result<(Platform, Vec<VcpuFd>), Error> {
     let platform = create_platform(kvm, vm)?;
+    let host = cpuid::for_vcpu(kvm, 0, 1)?;
     let vcpus = (0..=u8::MAX).zip(vcpus);
-    let vcpus = vcpus.map(|(index, saved)| restore_vcpu(vm, index, saved));
+    let vcpus = vcpus.map(|(index, saved)| restore_vcpu(vm, index, saved, &host));
     let vcpus = vcpus.collect::<Result<_, _>>()?;
     for chip in &saved.irqchips {
         let done = vm.set_irqchip(&structure(chip)?);
@@ -139,9 +108,18 @@ pub fn restore(
 
 /// The order matters. The APIC's mode is among the special registers, its timer's deadline is an
 /// MSR, and setting the general registers drops a pending exception.
-fn restore_vcpu(vm: &VmFd, index: u8, saved: &SavedVcpu) -> Result<VcpuFd, Error> {
+fn restore_vcpu(
+    vm: &VmFd,
+    index: u8,
+    saved: &SavedVcpu,
+    host: &[kvm_cpuid_entry2],
+) -> Result<VcpuFd, Error> {
     let cpuid = saved.cpuid.iter().map(|entry| structure(entry));
-    let vcpu = create_vcpu(vm, index, &cpuid.collect::<Result<Vec<_>, _>>()?)?;
+    let cpuid = cpuid.collect::<Result<Vec<_>, _>>()?;
+    // A paravirtual KVM gives a vCPU more than it says that it supports.
+    let vcpu = create_vcpu(vm, index, host)?;
+    cpuid::check_features(&cpuid, &cpuid::get(&vcpu)?)?;
+    cpuid::set(&vcpu, &cpuid)?;
     if vcpu.get_tsc_khz().context("KVM_GET_TSC_KHZ")? != saved.tsc_khz {
         vcpu.set_tsc_khz(saved.tsc_khz).context("KVM_SET_TSC_KHZ")?;
     }
@@ -150,8 +128,12 @@ fn restore_vcpu(vm: &VmFd, index: u8, saved: &SavedVcpu) -> Result<VcpuFd, Error
     let mp_state = saved.mp_state;
     (vcpu.set_mp_state(kvm_mp_state { mp_state })).context("KVM_SET_MP_STATE")?;
     let xsave = structure(&saved.xsave)?;
-    // SAFETY: KVM reads more than the structure only in a process that has asked for larger state
-    // with `arch_prctl`, which this VMM never does.
+    // The program around this VMM may have asked for larger state, with `arch_prctl`.
+    let needed = usize::try_from(vm.check_extension_int(Cap::Xsave2)).unwrap_or(0);
+    if needed > size_of::<kvm_xsave>() {
+        return Err(std::io::ErrorKind::Unsupported).context("KVM_SET_XSAVE");
+    }
+    // SAFETY: KVM reads no more than it has just said, which the structure holds.
     unsafe { vcpu.set_xsave(&xsave) }.context("KVM_SET_XSAVE")?;
     (vcpu.set_xcrs(&structure(&saved.xcrs)?)).context("KVM_SET_XCRS")?;
     (vcpu.set_debug_regs(&structure(&saved.debug_regs)?)).context("KVM_SET_DEBUGREGS")?;
