@@ -20,7 +20,7 @@ use super::{INITRAMFS, KERNEL, PLAN};
 use crate::check::Monitor;
 use crate::device::saved::named;
 use crate::profile::SourceChoice;
-use crate::vmm::{Restore, Vmm};
+use crate::vmm::{self, Restore, Vmm};
 
 const SNAPSHOT: &str = "/snapshot";
 /// The variable that holds a child's [`Leg`], as JSON.
@@ -118,7 +118,11 @@ fn run(leg: &str) -> Result<Account> {
     let vmm = &mut running.vmm;
     while let Some(until) = leg.until.filter(|_| vmm.is_running()) {
         if vmm.pmu().report().interrupts.delivered >= until {
-            let paused = vmm.pause()?;
+            let paused = match vmm.pause() {
+                // The guest has just finished.
+                Err(vmm::Error::Stopped) => break,
+                paused => paused?,
+            };
             paused.save(File::create(SNAPSHOT)?)?;
             paused.stop();
             notices.push(format!("process {} saved the machine", process::id()));

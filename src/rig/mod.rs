@@ -31,6 +31,8 @@ pub const INITRAMFS: &str = "/initramfs";
 
 /// The end of the rig's kernel command line, which the kernel hands to this process.
 pub const ARGUMENTS: &str = "LD_LIBRARY_PATH=/usr/lib -- nested-rig";
+/// The kernel argument that has the inner machine moved, for which the rig needs room for a snapshot.
+pub const MIGRATE: &str = "vpmu.migrate";
 const CONTROL_PORT: u8 = 5;
 
 /// How the inner machine ended. It is sent as one line of JSON.
@@ -64,7 +66,7 @@ fn run(control: File) -> Result<Account> {
     let plan: Plan = serde_json::from_slice(&fs::read(PLAN)?)?;
     let ports = (1..CONTROL_PORT).map(|number| port(number).map(OwnedFd::from));
     let ports: Vec<OwnedFd> = ports.collect::<Result<_>>()?;
-    if let Some(moves) = plan.argument("vpmu.migrate") {
+    if let Some(moves) = plan.argument(MIGRATE) {
         return migrate::supervise(moves, &ports, &control);
     }
     let running = plan.start(

@@ -23,9 +23,10 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The value of a kernel argument that is meant for the rig. The guest ignores it.
+    /// The value of a kernel argument that is meant for the rig, as it was last given. The guest
+    /// ignores it.
     pub fn argument(&self, key: &str) -> Option<&str> {
-        let mut words = self.command_line.split_whitespace();
+        let mut words = self.command_line.split_whitespace().rev();
         words.find_map(|word| word.strip_prefix(key)?.strip_prefix('='))
     }
 

@@ -10,12 +10,7 @@ use crate::kvm::nested;
 
 /// A guest on two vCPUs that samples cycles, and is moved as `vpmu.migrate` says.
 fn migrates(boot: Boot, moves: &str, cycles: &str) -> Result<(), Failed> {
-    let boot = boot.cpus(2).options([
-        &format!("--append=vpmu.migrate={moves}"),
-        // The rig holds the snapshot too.
-        "--qemu-arg=-m",
-        "--qemu-arg=2G",
-    ]);
+    let boot = (boot.cpus(2)).options([format!("--append=vpmu.migrate={moves}")]);
     let steady = if cycles == "measured" { "steady" } else { "" };
     let run = boot.run("kvm/migrate.sh", &["8000009", "1200000000", steady])?;
 

@@ -100,10 +100,12 @@ impl Backend for Nested {
     }
 
     fn start(&self, inner: Launch) -> Result<Box<dyn Machine>> {
+        let plan = Plan::of(&inner)?;
+        let snapshot = plan.argument(rig::MIGRATE).map_or(0, |_| inner.memory);
         let initramfs = RigFiles {
             program: self.program.as_deref(),
             modules: self.modules,
-            plan: serde_json::to_vec(&Plan::of(&inner)?)?,
+            plan: serde_json::to_vec(&plan)?,
             kernel: inner.kernel.quickest(),
             initramfs: inner.initramfs,
         }
@@ -129,7 +131,7 @@ impl Backend for Nested {
             },
             kernel: &self.kernel,
             initramfs: &initramfs.path(),
-            memory: OWN_MEMORY + 2 * files + inner.memory + inner.memory / 32,
+            memory: OWN_MEMORY + 2 * files + inner.memory + inner.memory / 32 + snapshot,
             ports: ports.collect(),
             trace: None,
         })?;
