@@ -1,131 +1,27 @@
 //! `vpmu serve` on this host, with clients that misbehave. Each test has a broker of its own.
 
+#[path = "broker/parties.rs"]
+mod parties;
+
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
-use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStderr, Command, Stdio};
-use std::time::Duration;
+use std::io::{ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::{UnixDatagram, UnixListener};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::thread;
+use std::time::{Duration, Instant};
 
+use rustix::io::{FdFlags, fcntl_getfd};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use tempfile::TempDir;
+use vmm_sys_util::sock_ctrl_msg::ScmSocket;
+use vpmu::device::{Event, Modes, Selection};
 use vpmu::source::broker::Client;
+use vpmu::source::occupancy::Groups;
+use vpmu::source::perf::Opener;
 
-const GET_FEATURES: u32 = 1;
-const SET_OWNER: u32 = 3;
-const SET_VRING_NUM: u32 = 8;
-const SET_PROTOCOL_FEATURES: u32 = 16;
-const GET_CONFIG: u32 = 24;
-const SET_CONFIG: u32 = 25;
-const GET_SHARED_OBJECT: u32 = 41;
-/// REPLY_ACK, CONFIG and SHARED_OBJECT.
-const PROTOCOL_FEATURES: u64 = 1 << 3 | 1 << 9 | 1 << 18;
-const PATIENCE: Duration = Duration::from_secs(120);
-
-fn serve(socket: &Path) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_vpmu"));
-    command.args(["serve", "--socket"]).arg(socket);
-    // No test may touch this host's own groups.
-    command
-        .arg("--resctrl")
-        .arg(socket.with_file_name("resctrl"));
-    command.stdin(Stdio::null()).stderr(Stdio::piped());
-    command
-}
-
-struct Broker {
-    process: Child,
-    log: BufReader<ChildStderr>,
-    socket: PathBuf,
-}
-
-impl Broker {
-    fn start(folder: &TempDir) -> Self {
-        let socket = folder.path().join("socket");
-        let mut process = serve(&socket).spawn().unwrap();
-        let log = BufReader::new(process.stderr.take().unwrap());
-        let mut broker = Self {
-            process,
-            log,
-            socket,
-        };
-        broker.logs("listening on");
-        broker
-    }
-
-    #[track_caller]
-    fn logs(&mut self, words: &str) {
-        let mut lines = (&mut self.log).lines();
-        assert!(
-            lines.any(|line| line.unwrap().contains(words)),
-            "no {words:?}"
-        );
-    }
-
-    fn connect(&self) -> Peer {
-        let stream = UnixStream::connect(&self.socket).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        Peer(stream)
-    }
-
-    /// A client that has been through the greeting.
-    fn greeted(&self) -> Peer {
-        let mut peer = self.connect();
-        assert!(peer.is_served());
-        peer.send(SET_PROTOCOL_FEATURES, &PROTOCOL_FEATURES.to_le_bytes());
-        peer.send(SET_OWNER, &[]);
-        peer
-    }
-}
-
-impl Drop for Broker {
-    fn drop(&mut self) {
-        self.process.kill().unwrap();
-        self.process.wait().unwrap();
-    }
-}
-
-struct Peer(UnixStream);
-
-impl Peer {
-    fn send(&mut self, request: u32, body: &[u8]) {
-        let _ = self.0.write_all(&message(request, body));
-    }
-
-    fn is_served(&mut self) -> bool {
-        self.send(GET_FEATURES, &[]);
-        self.0.read_exact(&mut [0; 20]).is_ok()
-    }
-
-    #[track_caller]
-    fn await_end(mut self) {
-        let end = self
-            .0
-            .read_to_end(&mut Vec::new())
-            .map_err(|error| error.kind());
-        assert!(
-            matches!(end, Ok(_) | Err(ErrorKind::ConnectionReset)),
-            "{end:?}"
-        );
-    }
-}
-
-fn words(words: &[u32]) -> Vec<u8> {
-    words.iter().flat_map(|word| word.to_le_bytes()).collect()
-}
-
-fn message(request: u32, body: &[u8]) -> Vec<u8> {
-    [&words(&[request, 1, body.len().try_into().unwrap()]), body].concat()
-}
-
-/// Cycles, in both modes.
-fn cycles_of(thread: u32) -> Vec<u8> {
-    words(&[thread, 0x300, 0, 0])
-}
-
-/// Asks to move a thread into the spill group.
-fn move_of(thread: u32) -> Vec<u8> {
-    [&words(&[0x40, 6, 1, thread])[..], &[0, 1]].concat()
-}
+use parties::*;
 
 #[test]
 fn nonsense_costs_a_client_only_its_own_connection() {
@@ -172,7 +68,7 @@ fn only_a_clients_own_threads_may_be_named() {
     for stranger in [broker.process.id(), 0, u32::MAX] {
         for (request, body) in [
             (GET_SHARED_OBJECT, cycles_of(stranger)),
-            (SET_CONFIG, move_of(stranger)),
+            (SET_CONFIG, move_of(stranger, 0)),
         ] {
             let mut peer = broker.greeted();
             peer.send(request, &body);
@@ -183,12 +79,12 @@ fn only_a_clients_own_threads_may_be_named() {
     // This host may have nothing to give, but asking is no offence.
     bystander.send(GET_SHARED_OBJECT, &cycles_of(own));
     bystander.0.read_exact(&mut [0; 12]).unwrap();
-    bystander.send(SET_CONFIG, &move_of(own));
+    bystander.send(SET_CONFIG, &move_of(own, 0));
     assert!(bystander.is_served());
 }
 
 #[test]
-fn a_client_that_stalls_await_end_and_one_that_is_idle_is_not() {
+fn a_client_that_stalls_is_dropped_and_one_that_is_idle_is_not() {
     let folder = TempDir::new().unwrap();
     let mut broker = Broker::start(&folder);
     let mut idle = broker.greeted();
@@ -252,4 +148,104 @@ fn the_socket_replaces_only_that_of_a_broker_that_has_ended() {
     refuses(serve(&socket).arg("--events=cycles,bogus"), "l3-misses");
     refuses(serve(&socket).arg("--allow-user=9-3"), "1000-1999");
     refuses(serve(&socket).arg("--rmids=64"), "0..=63");
+}
+
+fn furnished() -> TempDir {
+    let folder = TempDir::new().unwrap();
+    furnish(folder.path());
+    folder
+}
+
+#[test]
+fn the_groups_pass_from_a_machine_that_has_ended_to_the_next_and_to_no_other() {
+    let folder = furnished();
+    let broker = Broker::start(&folder);
+    let first = Client::connect(&broker.socket).unwrap();
+    assert_eq!((first.count(), broker.greeted().groups()), (9, 0));
+    drop(first);
+    let mut second = broker.greeted();
+    assert_eq!(second.groups(), 9);
+
+    // It hangs up while the broker is a quarter of a second behind with its requests.
+    (second.0.write_all(&message(SET_OWNER, &[]).repeat(2500))).unwrap();
+    second.0.shutdown(std::net::Shutdown::Write).unwrap();
+    assert_eq!(broker.greeted().groups(), 9);
+}
+
+#[test]
+fn reconnecting_renews_no_ration_of_switches() {
+    let folder = furnished();
+    furnish_group(folder.path(), 1);
+    let broker = Broker::start_with(&folder, |serve| serve.arg("--switch-rate=1"));
+    let start = Instant::now();
+    let switch = |_: &u8| broker.greeted().assign(std::process::id(), 1);
+    let switches = (0..12).filter(switch).count() as u64;
+    assert!((1..=1 + start.elapsed().as_secs()).contains(&switches));
+}
+
+#[test]
+fn a_process_cannot_churn_through_the_hosts_rmids() {
+    let folder = furnished();
+    let broker = Broker::start_with(&folder, |serve| serve.arg("--rmids=3"));
+    let (mut peer, start) = (broker.greeted(), Instant::now());
+    for _ in 0..6 {
+        peer.assign(std::process::id(), 0);
+        let groups = fs::read_dir(folder.path().join("resctrl/mon_groups"));
+        assert_eq!(groups.unwrap().count(), 1);
+        peer.send(RESET_DEVICE, &[]);
+    }
+    // Four at once, and then four a second.
+    assert!(start.elapsed() >= Duration::from_millis(500));
+}
+
+#[test]
+fn it_tells_systemd_once_it_listens_and_takes_the_descriptors_that_it_may() {
+    let folder = TempDir::new().unwrap();
+    let address = folder.path().join("notify");
+    let systemd = UnixDatagram::bind(&address).unwrap();
+    let broker = Broker::start_with(&folder, |serve| {
+        let (current, maximum) = (Some(16), Some(256));
+        let limit = move || Ok(setrlimit(Resource::Nofile, Rlimit { current, maximum })?);
+        // SAFETY: the closure makes one system call.
+        unsafe { serve.env("NOTIFY_SOCKET", &address).pre_exec(limit) }
+    });
+    let mut state = [0; 8];
+    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+    systemd.recv(&mut state).unwrap();
+    assert_eq!(&state, b"READY=1\n");
+    let mut clients: Vec<_> = (0..16).map(|_| broker.greeted()).collect();
+    assert!(clients.iter_mut().all(Peer::is_served));
+}
+
+#[test]
+fn an_event_from_the_broker_is_not_passed_on_to_other_programs() {
+    let folder = TempDir::new().unwrap();
+    let socket = folder.path().join("socket");
+    // This host may have no counters, so a stand-in hands over some other descriptor.
+    let listener = UnixListener::bind(&socket).unwrap();
+    thread::spawn(move || {
+        let (mut stream, mut header) = (listener.accept().unwrap().0, [0; 12]);
+        while stream.read_exact(&mut header).is_ok() {
+            let [request, _, size]: [u32; 3] = zerocopy::transmute!(header);
+            let mut body = vec![0; size as usize];
+            stream.read_exact(&mut body).unwrap();
+            let (body, files) = match request {
+                GET_FEATURES => (words(&[1 << 30, 0]), vec![]),
+                GET_PROTOCOL_FEATURES => (PROTOCOL_FEATURES.to_le_bytes().into(), vec![]),
+                SET_PROTOCOL_FEATURES => continue,
+                GET_CONFIG => (
+                    [&body[..12], b"vpmu\0\0\0\x01\x01\0\0\0\0"].concat(),
+                    vec![],
+                ),
+                GET_SHARED_OBJECT => (vec![], vec![listener.as_raw_fd()]),
+                _ => (words(&[0, 0]), vec![]),
+            };
+            let header = words(&[request, 5, body.len().try_into().unwrap()]);
+            stream.send_with_fds(&[&header[..], &body], &files).unwrap();
+        }
+    });
+    let (event, modes) = (Event::Cycles, Modes::USER);
+    let client = Client::connect(&socket).unwrap();
+    let event = client.open(Selection { event, modes }, 1).unwrap();
+    assert_eq!(fcntl_getfd(event), Ok(FdFlags::CLOEXEC));
 }

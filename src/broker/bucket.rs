@@ -22,7 +22,7 @@ impl Bucket {
     }
 
     /// How long it is until there is a token.
-    pub fn wait(&self, now: Instant) -> Duration {
+    fn wait(&self, now: Instant) -> Duration {
         (self.full_at + self.interval).saturating_duration_since(now + DEPTH)
     }
 
@@ -33,6 +33,13 @@ impl Bucket {
             self.full_at = self.full_at.max(now) + self.interval;
         }
         taken
+    }
+
+    /// Takes a token, and sleeps until there is one.
+    pub fn await_token(&mut self) {
+        while !self.take(Instant::now()) {
+            std::thread::sleep(self.wait(Instant::now()));
+        }
     }
 }
 

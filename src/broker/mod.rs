@@ -7,8 +7,10 @@
 
 mod access;
 mod bucket;
+mod connection;
 mod peer;
 mod resctrl;
+mod seats;
 mod session;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod testing;
@@ -20,26 +22,26 @@ use std::num::NonZeroU32;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
 pub use access::Access;
 
 use crate::device::{Event, Provenance};
+use crate::lock::lock;
 use crate::source::broker::wire::MAX_GROUPS;
 use crate::source::host_events::EVENTS;
 use crate::source::perf::HostPmu;
 use bucket::Bucket;
+use connection::{Connection, Tenant};
 use peer::Peer;
 use resctrl::Resctrl;
-use session::Connection;
+use seats::Seats;
 
 /// The most RMIDs that one machine can be allowed.
 pub const MAX_RMIDS: u8 = MAX_GROUPS - 1;
 
-const CONNECTIONS_PER_PROCESS: usize = 16;
-const CONNECTIONS_PER_USER: usize = 4096;
 /// A connection counts for this long after it has ended, so reconnecting renews no ration.
 const COOLING: Duration = Duration::from_secs(1);
 /// How often stalled connections, and the groups of processes that have ended, are looked for.
@@ -76,14 +78,28 @@ impl Default for Policy {
     }
 }
 
+impl Policy {
+    /// How many resctrl groups a process may have, with the spare one.
+    fn groups(&self) -> u8 {
+        match self.rmids {
+            1.. if self.events.contains(&Event::L3Misses) => self.rmids.min(MAX_RMIDS) + 1,
+            _ => 0,
+        }
+    }
+}
+
+type Log = Box<dyn Fn(&str) + Send + Sync>;
+
 /// What all connections share.
 struct Host {
     policy: Policy,
     /// The events that the host has and the policy allows.
     events: BTreeSet<Event>,
     resctrl: Resctrl,
+    seats: Seats<Tenant>,
+    /// Those that have ended go at the next tick.
     connections: Mutex<Vec<Weak<Connection>>>,
-    log: Box<dyn Fn(&str) + Send + Sync>,
+    log: Log,
     log_ration: Mutex<Bucket>,
 }
 
@@ -109,14 +125,7 @@ impl Broker {
                 events.clear();
             }
         }
-        let host = Arc::new(Host {
-            resctrl: Resctrl::new(&policy.resctrl),
-            policy,
-            events,
-            connections: Mutex::default(),
-            log: Box::new(log),
-            log_ration: Mutex::new(Bucket::new(LOG_RATE, Instant::now())),
-        });
+        let host = Arc::new(Host::new(policy, events, Box::new(log)));
         let listener = listen(socket)?;
         if let Err(reason) = host.resctrl.check() {
             host.log(&format!("no RMIDs are offered while {reason}"));
@@ -146,16 +155,22 @@ impl Broker {
 }
 
 impl Host {
+    fn new(policy: Policy, events: BTreeSet<Event>, log: Log) -> Self {
+        Self {
+            resctrl: Resctrl::new(&policy.resctrl),
+            policy,
+            events,
+            seats: Seats::new(),
+            connections: Mutex::default(),
+            log,
+            log_ration: Mutex::new(Bucket::new(LOG_RATE, Instant::now())),
+        }
+    }
+
     fn log(&self, line: &str) {
         if lock(&self.log_ration).take(Instant::now()) {
             (self.log)(line);
         }
-    }
-
-    fn connections(&self) -> Vec<Arc<Connection>> {
-        let mut connections = lock(&self.connections);
-        connections.retain(|connection| connection.strong_count() > 0);
-        connections.iter().filter_map(Weak::upgrade).collect()
     }
 
     fn receive(self: &Arc<Self>, stream: UnixStream) {
@@ -164,35 +179,35 @@ impl Host {
             Err(error) => return self.log(&format!("cannot identify a client: {error}")),
         };
         let name = peer.to_string();
-        if let Err(reason) = self.admit(peer, stream) {
+        let host = Arc::clone(self);
+        let started = self.admit(peer, stream).and_then(|connection| {
+            let thread = thread::Builder::new().spawn(move || {
+                session::serve(&host, &connection);
+                thread::sleep(COOLING);
+            });
+            thread.or(Err("the broker cannot start another thread"))
+        });
+        if let Err(reason) = started {
             self.log(&format!("turned away {name}: {reason}"));
         }
     }
 
-    fn admit(self: &Arc<Self>, peer: Peer, stream: UnixStream) -> Result<(), String> {
+    fn admit(&self, peer: Peer, stream: UnixStream) -> Result<Arc<Connection>, &'static str> {
         self.policy.access.check(&peer)?;
-        let mut same_user = self.connections();
-        same_user.retain(|other| other.peer.user == peer.user);
-        let same_process = (same_user.iter()).filter(|other| other.peer.process == peer.process);
-        if same_process.count() >= CONNECTIONS_PER_PROCESS
-            || same_user.len() >= CONNECTIONS_PER_USER
-        {
-            return Err("it has too many connections".into());
-        }
-        let connection = Arc::new(Connection::new(peer, stream));
+        let (switches, groups) = (self.policy.switch_rate, self.policy.groups());
+        let creations = NonZeroU32::new(groups.into()).unwrap_or(NonZeroU32::MIN);
+        let first = || Tenant::new(switches, creations);
+        let seat = self.seats.take(peer.user, peer.process, first)?;
+        let connection = Arc::new(Connection::new(peer, stream, seat));
         lock(&self.connections).push(Arc::downgrade(&connection));
-        let host = Arc::clone(self);
-        let thread = thread::Builder::new().spawn(move || {
-            session::serve(&host, &connection);
-            thread::sleep(COOLING);
-        });
-        thread.map(drop).map_err(|error| error.to_string())
+        Ok(connection)
     }
 
     fn tidy(&self) {
-        for connection in self.connections() {
-            connection.end_if_stalled();
-        }
+        lock(&self.connections).retain(|connection| {
+            let connection = connection.upgrade();
+            connection.inspect(|it| it.end_if_stalled()).is_some()
+        });
         self.resctrl.remove(|process| !process.lives());
     }
 }
@@ -212,8 +227,4 @@ fn listen(socket: &Path) -> io::Result<UnixListener> {
     let listener = UnixListener::bind(socket)?;
     fs::set_permissions(socket, Permissions::from_mode(0o666))?;
     Ok(listener)
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

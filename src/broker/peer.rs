@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
@@ -12,14 +13,15 @@ use std::sync::Mutex;
 
 use libc::pid_t;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use rustix::fs::{AtFlags, RawDir, statat};
 
-use super::lock;
+use crate::lock::lock;
 
-/// How many of a client's thread IDs are remembered.
-const KNOWN_THREADS: usize = 4096;
+/// How many of a client's thread IDs are remembered: twice the vCPUs that KVM allows.
+const KNOWN_THREADS: usize = 8192;
 
 /// A process, told apart from any that later gets its ID.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Process {
     pub id: pid_t,
     /// When it started, in ticks since the host did.
@@ -62,8 +64,16 @@ pub struct Peer {
     folder: File,
     /// Whether it has a PID namespace of its own.
     nested: bool,
-    /// Our ID for each of its own for a thread.
-    threads: Mutex<HashMap<pid_t, pid_t>>,
+    threads: Mutex<Threads>,
+}
+
+/// The threads of a process that has a PID namespace of its own.
+#[derive(Debug, Default)]
+struct Threads {
+    /// Our ID for each of its own.
+    ids: HashMap<pid_t, pid_t>,
+    /// How far its list of them has been read.
+    listed: u64,
 }
 
 impl Peer {
@@ -103,25 +113,39 @@ impl Peer {
         }
         let mut threads = lock(&self.threads);
         let known =
-            |threads: &HashMap<_, _>| threads.get(&named).copied().filter(|&id| self.owns(id));
-        known(&threads).or_else(|| {
-            let tasks = fs::read_dir(path_of(&self.folder).join("task")).ok()?;
-            let ids = tasks.flatten().filter_map(|task| {
-                let status = read(&task.path().join("status")).ok()?;
-                let ids: Vec<pid_t> = numbers(&status, "NSpid:").collect();
-                Some((*ids.last()?, *ids.first()?))
-            });
-            *threads = ids.take(KNOWN_THREADS).collect();
-            known(&threads)
-        })
+            |threads: &Threads| threads.ids.get(&named).copied().filter(|&id| self.owns(id));
+        // A new thread is at the end of the list, unless earlier ones have ended since.
+        known(&threads)
+            .or_else(|| self.learn(&mut threads).ok().and_then(|()| known(&threads)))
+            .or_else(|| {
+                *threads = Threads::default();
+                self.learn(&mut threads).ok().and_then(|()| known(&threads))
+            })
+    }
+
+    /// Reads on in the list of the process's threads.
+    fn learn(&self, threads: &mut Threads) -> io::Result<()> {
+        let path = path_of(&self.folder).join("task");
+        let mut tasks = File::open(&path)?;
+        tasks.seek(SeekFrom::Start(threads.listed))?;
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut tasks = RawDir::new(tasks, &mut buffer);
+        while threads.ids.len() < KNOWN_THREADS
+            && let Some(task) = tasks.next().transpose()?
+        {
+            threads.listed = task.next_entry_cookie();
+            if let Ok(Ok(ours)) = task.file_name().to_str().map(str::parse::<pid_t>)
+                && let Ok(status) = read(&path.join(format!("{ours}/status")))
+                && let Some(theirs) = numbers(&status, "NSpid:").last()
+            {
+                threads.ids.insert(theirs, ours);
+            }
+        }
+        Ok(())
     }
 
     fn owns(&self, thread: pid_t) -> bool {
-        let task = rustix::fs::statat(
-            &self.folder,
-            format!("task/{thread}"),
-            rustix::fs::AtFlags::empty(),
-        );
+        let task = statat(&self.folder, format!("task/{thread}"), AtFlags::empty());
         // A process that has run a set-user-ID program is no longer its old user's to watch.
         task.is_ok_and(|task| self.user == 0 || task.st_uid == self.user)
     }

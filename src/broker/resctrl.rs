@@ -3,6 +3,7 @@
 //! A group is named `vpmu-PID-START-INDEX` after its process, and lasts until that gives it up or
 //! ends. A cache line cannot be moved to another group, so groups must outlive a broker.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -54,6 +55,7 @@ impl Resctrl {
         tasks.write_all(thread.to_string().as_bytes())
     }
 
+    /// The bytes that a group holds, in all L3 caches.
     pub fn occupancy(&self, process: Process, index: u8) -> Reading {
         match occupancy_files(&self.group(process, index)) {
             Ok(files) => {
@@ -69,13 +71,10 @@ impl Resctrl {
     /// Removes the groups of the processes that `doomed` picks.
     pub fn remove(&self, doomed: impl Fn(Process) -> bool) {
         let groups = fs::read_dir(self.root.join("mon_groups"));
+        let mut verdicts = HashMap::new();
         for group in groups.into_iter().flatten().flatten() {
-            if group
-                .file_name()
-                .to_str()
-                .and_then(owner)
-                .is_some_and(&doomed)
-            {
+            let owner = group.file_name().to_str().and_then(owner);
+            if owner.is_some_and(|it| *verdicts.entry(it).or_insert_with(|| doomed(it))) {
                 // One that stays is tried again at the next tick after its process has ended.
                 let _ = fs::remove_dir(group.path());
             }

@@ -1,17 +1,12 @@
-//! One client's connection.
+//! The conversation with one client.
 
 use std::fs::File;
 use std::io;
-use std::net::Shutdown;
 use std::num::NonZeroU32;
-use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, OnceLock};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use libc::pid_t;
-use rustix::event::{PollFd, PollFlags, poll};
 use vhost::VhostUserMemoryRegionBase;
 use vhost::vhost_user::message::{
     VhostTransferStateDirection, VhostTransferStatePhase, VhostUserConfigFlags, VhostUserInflight,
@@ -24,58 +19,21 @@ use vhost::vhost_user::{
 };
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::Host;
 use super::bucket::Bucket;
-use super::peer::Peer;
-use super::{Host, MAX_RMIDS, lock};
+use super::connection::Connection;
 use crate::device::Event;
+use crate::lock::lock;
 use crate::source::broker::wire::{self, Assignment, EventName, MAX_GROUPS, Offer};
 use crate::source::host_events::EVENTS;
 use crate::source::occupancy::{Reading, SPILL};
 use crate::source::perf;
 
-/// How long a client may take over its greeting, or over one message and its reply.
-const PATIENCE: Duration = Duration::from_secs(5);
 /// The requests a second that are served without delay, beside the RMID switches.
 const REQUEST_RATE: NonZeroU32 = NonZeroU32::new(2000).unwrap();
 
-/// What other threads see of a connection.
-pub struct Connection {
-    pub peer: Peer,
-    stream: UnixStream,
-    /// When the client will have stalled, unless it is between messages.
-    deadline: Mutex<Option<Instant>>,
-    /// Whether it is the one of its process's connections that has the process's groups.
-    has_groups: AtomicBool,
-    /// Why the broker is ending it.
-    offence: OnceLock<String>,
-}
-
-impl Connection {
-    pub fn new(peer: Peer, stream: UnixStream) -> Self {
-        Self {
-            peer,
-            stream,
-            deadline: Mutex::new(Some(Instant::now() + PATIENCE)),
-            has_groups: AtomicBool::new(false),
-            offence: OnceLock::new(),
-        }
-    }
-
-    pub fn end_if_stalled(&self) {
-        if lock(&self.deadline).is_some_and(|deadline| deadline < Instant::now()) {
-            self.offence.get_or_init(|| "it stalled".into());
-            self.end();
-        }
-    }
-
-    fn end(&self) {
-        self.has_groups.store(false, SeqCst);
-        let _ = self.stream.shutdown(Shutdown::Both);
-    }
-}
-
 /// Serves a client until it leaves or offends.
-pub fn serve(host: &Host, connection: &Connection) {
+pub fn serve(host: &Host, connection: &Arc<Connection>) {
     let ended = converse(host, connection);
     connection.end();
     let offence = connection.offence.get().cloned().or(match ended {
@@ -87,24 +45,19 @@ pub fn serve(host: &Host, connection: &Connection) {
     }
 }
 
-fn converse(host: &Host, connection: &Connection) -> Result<()> {
-    let now = Instant::now();
+fn converse(host: &Host, connection: &Arc<Connection>) -> Result<()> {
     let session = Arc::new(Mutex::new(Session {
         host,
         connection,
         greeted: false,
-        requests: Bucket::new(REQUEST_RATE, now),
-        switches: Bucket::new(host.policy.switch_rate, now),
+        requests: Bucket::new(REQUEST_RATE, Instant::now()),
         switched: false,
         residue: [0; MAX_GROUPS as usize],
     }));
     let stream = connection.stream.try_clone().map_err(Error::SocketError)?;
     let mut handler = BackendReqHandler::from_stream(stream, Arc::clone(&session));
     while connection.offence.get().is_none() {
-        let mut readable = [PollFd::new(&connection.stream, PollFlags::IN)];
-        rustix::io::retry_on_intr(|| poll(&mut readable, None))
-            .map_err(|error| Error::SocketError(error.into()))?;
-        lock(&connection.deadline).get_or_insert(Instant::now() + PATIENCE);
+        (connection.await_message()).map_err(|error| Error::SocketError(error.into()))?;
         match handler.handle_request() {
             Ok(()) | Err(Error::ReqHandlerError(_)) => lock(&session).rest(),
             Err(error) => return Err(error),
@@ -115,11 +68,10 @@ fn converse(host: &Host, connection: &Connection) -> Result<()> {
 
 struct Session<'a> {
     host: &'a Host,
-    connection: &'a Connection,
+    connection: &'a Arc<Connection>,
     greeted: bool,
     requests: Bucket,
-    switches: Bucket,
-    /// Whether the last request was paid for from `switches`.
+    /// Whether the last request was paid for from the process's switches.
     switched: bool,
     /// What may be left in each group from its RMID's last user, who may be another tenant.
     residue: [u64; MAX_GROUPS as usize],
@@ -140,12 +92,10 @@ impl Session<'_> {
     /// Follows each request, and holds back a client that makes too many.
     fn rest(&mut self) {
         if self.greeted {
-            *lock(&self.connection.deadline) = None;
+            self.connection.idle();
         }
         if !std::mem::take(&mut self.switched) {
-            while !self.requests.take(Instant::now()) {
-                thread::sleep(self.requests.wait(Instant::now()));
-            }
+            self.requests.await_token();
         }
     }
 
@@ -155,9 +105,9 @@ impl Session<'_> {
     }
 
     fn groups(&self) -> u8 {
-        match self.host.policy.rmids {
-            rmids @ 1.. if self.connection.has_groups.load(SeqCst) => rmids.min(MAX_RMIDS) + 1,
-            _ => 0,
+        match self.connection.has_groups() {
+            true => self.host.policy.groups(),
+            false => 0,
         }
     }
 
@@ -174,7 +124,8 @@ impl Session<'_> {
     fn assign(&mut self, request: Assignment) -> Result<()> {
         let (resctrl, process) = (&self.host.resctrl, self.connection.peer.process);
         let (group, named) = (request.group, request.thread.get());
-        self.switched = group != SPILL && self.switches.take(Instant::now());
+        let tenant = self.connection.tenant();
+        self.switched = group != SPILL && lock(&tenant.switches).take(Instant::now());
         let allowed = group < self.groups() && (group == SPILL || self.switched);
         let (mut residue, mut moved) = (None, false);
         let assigned = self.on_thread(named, |thread| {
@@ -183,6 +134,7 @@ impl Session<'_> {
             }
             let create = || resctrl.create(process, group);
             if request.create != 0 && create().map_err(Error::ReqHandlerError)? {
+                lock(&tenant.creations).await_token();
                 residue = Some(resctrl.occupancy(process, group));
             }
             (resctrl.assign(process, group, thread)).map_err(Error::ReqHandlerError)?;
@@ -246,15 +198,11 @@ impl VhostUserBackendReqHandlerMut for Session<'_> {
     /// Ends the greeting, and gives the connection its process's groups unless another has them.
     fn set_owner(&mut self) -> Result<()> {
         self.greeted = true;
-        let Self {
-            host, connection, ..
-        } = *self;
-        if host.policy.events.contains(&Event::L3Misses) && host.resctrl.check().is_ok() {
-            let others = lock(&host.connections);
-            let taken = (others.iter().filter_map(std::sync::Weak::upgrade)).any(|other| {
-                other.peer.process == connection.peer.process && other.has_groups.load(SeqCst)
-            });
-            connection.has_groups.fetch_or(!taken, SeqCst);
+        let Host {
+            policy, resctrl, ..
+        } = self.host;
+        if policy.groups() > 0 && resctrl.check().is_ok() {
+            self.connection.claim_groups();
         }
         Ok(())
     }

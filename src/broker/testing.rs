@@ -2,11 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, mpsc};
-use std::time::Instant;
+use std::sync::mpsc;
 
 use super::peer::Process;
-use super::{Bucket, Connection, Host, LOG_RATE, Peer, Policy, Resctrl, session};
+use super::{Host, Peer, Policy, session};
 
 /// How the names of the groups of the client at the other end of `stream` begin.
 pub fn prefix(stream: &UnixStream) -> String {
@@ -17,15 +16,9 @@ pub fn prefix(stream: &UnixStream) -> String {
 /// Serves that client until it leaves, and returns the log. The host has no events to open.
 pub fn serve(policy: Policy, stream: UnixStream) -> Vec<String> {
     let (log, lines) = mpsc::channel();
-    let connection = Arc::new(Connection::new(Peer::of(&stream).unwrap(), stream));
-    let host = Host {
-        resctrl: Resctrl::new(&policy.resctrl),
-        policy,
-        events: BTreeSet::new(),
-        connections: Mutex::new(vec![Arc::downgrade(&connection)]),
-        log: Box::new(move |line| log.send(line.to_owned()).unwrap()),
-        log_ration: Mutex::new(Bucket::new(LOG_RATE, Instant::now())),
-    };
+    let log = Box::new(move |line: &str| log.send(line.to_owned()).unwrap());
+    let host = Host::new(policy, BTreeSet::new(), log);
+    let connection = host.admit(Peer::of(&stream).unwrap(), stream).unwrap();
     session::serve(&host, &connection);
     lines.try_iter().collect()
 }

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Args;
+use rustix::process::{Resource, getrlimit, setrlimit};
+use sd_notify::NotifyState;
 
 use super::output::note;
 use crate::broker::{Access, Broker, MAX_RMIDS, Policy};
@@ -56,10 +58,19 @@ impl Serve {
             switch_rate: self.switch_rate,
             resctrl: self.resctrl,
         };
+        // A client takes three descriptors, and the soft limit is usually 1,024.
+        let mut descriptors = getrlimit(Resource::Nofile);
+        descriptors.current = descriptors.maximum;
+        if let Err(error) = setrlimit(Resource::Nofile, descriptors) {
+            note(format_args!(
+                "cannot raise the limit on descriptors: {error}"
+            ));
+        }
         let socket = self.socket.display();
         let broker = Broker::bind(&self.socket, policy, |line| note(line))
             .with_context(|| format!("cannot listen on --socket {socket}"))?;
         note(format_args!("listening on {socket}"));
+        sd_notify::notify(&[NotifyState::Ready]).context("cannot notify systemd")?;
         broker.run()
     }
 }

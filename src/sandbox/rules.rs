@@ -86,6 +86,7 @@ pub fn of(part: Part, arch: TargetArch) -> Vec<Value> {
         Part::BrokerLink => vec![
             when("socket", 0, &[("AF_UNIX", 1)]),
             calls("connect recvmsg sendmsg", "the broker"),
+            when("fcntl", 1, &[("F_SETFD", 2)]),
         ],
         Part::ReferenceVcpu => vec![
             calls("timerfd_settime", "serial ports"),

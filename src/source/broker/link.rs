@@ -70,21 +70,38 @@ impl Link {
         &self,
         request: impl Fn(&mut Frontend) -> vhost::Result<T> + Send + 'static,
     ) -> Result<T, Failure> {
+        self.wait_for(move |worker| worker.perform(request))?
+    }
+
+    fn wait_for<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Worker) -> T + Send + 'static,
+    ) -> Result<T, Failure> {
         if !self.up.load(SeqCst) {
             return Err(Failure::Away);
         }
         let (reply, answer) = mpsc::sync_channel(1);
-        self.submit(move |worker| drop(reply.send(worker.perform(request))));
-        answer.recv_timeout(PATIENCE).unwrap_or_else(|_| {
+        self.submit(move |worker| drop(reply.send(job(worker))));
+        answer.recv_timeout(PATIENCE).map_err(|_| {
             self.up.store(false, SeqCst);
             self.submit(|worker| worker.up.store(worker.broker.is_some(), SeqCst));
-            Err(Failure::Unanswered)
+            Failure::Unanswered
         })
     }
 
     fn submit(&self, job: impl FnOnce(&mut Worker) + Send + 'static) {
         // Without the thread, the job is dropped and so goes unanswered.
         let _ = self.jobs.send(Box::new(job));
+    }
+}
+
+/// The next machine in this process can have the groups only once this one has hung up.
+impl Drop for Link {
+    fn drop(&mut self) {
+        let _ = self.wait_for(|worker| {
+            worker.release_groups();
+            worker.broker = None;
+        });
     }
 }
 

@@ -9,6 +9,7 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use libc::pid_t;
+use rustix::io::{FdFlags, fcntl_setfd};
 use vhost::vhost_user::VhostUserFrontend;
 use zerocopy::IntoBytes;
 
@@ -43,7 +44,12 @@ impl Client {
 impl Opener for Client {
     fn open(&self, selection: Selection, thread: pid_t) -> io::Result<File> {
         let name = EventName::new(selection, thread).ok_or(ErrorKind::Unsupported)?;
-        let opened = (self.link).call(move |broker| broker.get_shared_object(&name.into()));
+        let opened = self.link.call(move |broker| {
+            let event = broker.get_shared_object(&name.into())?;
+            // It arrives without the flag, and a program that the VMM starts must not get it.
+            let _ = fcntl_setfd(&event, FdFlags::CLOEXEC);
+            Ok(event)
+        });
         opened.map_err(|failure| match failure {
             Failure::Refused => ErrorKind::Unsupported.into(),
             Failure::Away | Failure::Unanswered => ErrorKind::NotConnected.into(),
