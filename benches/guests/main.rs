@@ -6,6 +6,8 @@ mod cache;
 mod cachegrind;
 #[path = "../../tests/guests/cloud.rs"]
 mod cloud;
+mod desk;
+mod growth;
 #[path = "../../tests/guests/harness.rs"]
 mod harness;
 mod in_kernel;
@@ -23,8 +25,9 @@ type Section = (&'static str, fn() -> Result<(), Failed>);
 const SECTIONS: &[Section] = &[
     ("start", startup::section),
     ("stat-start", profiling::start),
-    ("stat-growth", profiling::growth),
+    ("stat-memory", profiling::memory),
     ("stat-peer", profiling::cachegrind),
+    ("growth", growth::section),
     ("suite", suite::section),
     ("cache", cache::section),
     ("in-kernel", in_kernel::section),

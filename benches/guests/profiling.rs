@@ -1,17 +1,16 @@
 //! `vpmu stat` and `vpmu record`, timed as whole commands.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Read};
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use libtest_mimic::Failed;
-use tempfile::TempDir;
 
-use crate::harness::{VPMU, ensure, workload};
+use crate::desk::Desk;
+use crate::harness::ensure;
 use crate::timing::{rounds, row, seconds};
 
 /// How long Cachegrind is to take over a job, with some to spare.
@@ -19,42 +18,13 @@ const LONG: f64 = 34.0;
 /// The lines of text on which its speed is found.
 const TRIAL_LINES: f64 = 40_000.0;
 
-/// A folder with `./workload` in it, and a warm cache.
-fn desk() -> Result<TempDir, Failed> {
-    let folder = tempfile::tempdir()?;
-    fs::copy(workload("x86_64")?, folder.path().join("workload"))?;
-    seconds(&mut command(folder.path(), "vpmu fetch --root host"))?;
-    Ok(folder)
-}
-
-fn command(folder: &Path, line: &str) -> Command {
-    let mut words = line.split_whitespace();
-    let program = words.next().map(|it| if it == "vpmu" { VPMU } else { it });
-    let mut command = Command::new(program.unwrap_or_default());
-    command.args(words).current_dir(folder);
-    command.stdin(Stdio::null()).stdout(Stdio::null());
-    command.stderr(Stdio::null());
-    command
-}
-
-/// The shortest time of each of `lines`, which take turns.
-fn best<const N: usize>(folder: &Path, lines: [String; N]) -> Result<[f64; N], Failed> {
-    let mut best = [f64::MAX; N];
-    for _ in 0..rounds() {
-        for (line, best) in lines.iter().zip(&mut best) {
-            *best = best.min(seconds(&mut command(folder, line))?);
-        }
-    }
-    Ok(best)
-}
-
 /// Until a program that prints at once has printed, and until the table is out.
 pub fn start() -> Result<(), Failed> {
-    let folder = desk()?;
+    let desk = Desk::new()?;
     let (mut first, mut whole, mut plain) = (f64::MAX, f64::MAX, f64::MAX);
     for _ in 0..3 * rounds() {
         let start = Instant::now();
-        let mut stat = command(folder.path(), "vpmu stat --root host ./workload text 1");
+        let mut stat = desk.command("vpmu stat --root host ./workload text 1");
         let mut stat = stat.stderr(Stdio::piped()).spawn()?;
         let mut said = stat.stderr.take().ok_or("it has no standard error")?;
         said.read_exact(&mut [0])?;
@@ -62,7 +32,7 @@ pub fn start() -> Result<(), Failed> {
         io::copy(&mut said, &mut io::sink())?;
         ensure!(stat.wait()?.success(), "vpmu stat failed");
         whole = whole.min(start.elapsed().as_secs_f64());
-        plain = plain.min(seconds(&mut command(folder.path(), "vpmu run true"))?);
+        plain = plain.min(seconds(&mut desk.command("vpmu run true"))?);
     }
     let detail = format!("{whole:.2} s in all; vpmu run true takes {plain:.2} s");
     row(
@@ -97,55 +67,35 @@ fn peaks(mut command: Command) -> Result<[f64; 2], Failed> {
     Ok([peaks[&true], peaks[&false]])
 }
 
-pub fn growth() -> Result<(), Failed> {
-    let folder = desk()?;
+pub fn memory() -> Result<(), Failed> {
+    let desk = Desk::new()?;
     let stat = |root| format!("vpmu stat --root {root} ./workload loop 1000000");
-    let small = peaks(command(folder.path(), &stat(".")))?;
-    let large = peaks(command(folder.path(), &stat("host")))?;
+    let small = peaks(desk.command(&stat(".")))?;
+    let large = peaks(desk.command(&stat("host")))?;
     row(
         "memory, host's root to one file",
         large.iter().sum::<f64>() / small.iter().sum::<f64>(),
         ..=1.05,
         &format!("vpmu and QEMU take {large:.0?} MiB against {small:.0?}"),
     );
-
-    let job = "xz -k -f input";
-    write_text(folder.path(), TRIAL_LINES / 4.0)?;
-    let record = |period| format!("vpmu record --root host -o out.svg -c {period} {job}");
-    let [few, many] = best(folder.path(), [1_000_003, 100_003].map(record))?;
-    let detail = format!("{many:.1} s against {few:.1} s");
-    row(
-        "record, ten times the samples",
-        many / few,
-        ..=10.0,
-        &detail,
-    );
-    Ok(())
-}
-
-fn write_text(folder: &Path, lines: f64) -> Result<(), Failed> {
-    let mut text = command(folder, &format!("./workload text {lines:.0}"));
-    let status = text.stdout(File::create(folder.join("input"))?).status()?;
-    ensure!(status.success(), "the workload failed");
     Ok(())
 }
 
 pub fn cachegrind() -> Result<(), Failed> {
-    let folder = desk()?;
-    let folder = folder.path();
+    let desk = Desk::new()?;
     let peer = "valgrind --tool=cachegrind --cache-sim=no --cachegrind-out-file=/dev/null";
     // Blocks make the work proportional to the input, and give each thread its share.
     let job = |threads| format!("xz -T{threads} --block-size=1MiB -k -f input");
-    write_text(folder, TRIAL_LINES)?;
-    let trial = seconds(&mut command(folder, &format!("{peer} {}", job(1))))?;
-    let idle = seconds(&mut command(folder, &format!("{peer} xz --version")))?;
-    write_text(folder, TRIAL_LINES * LONG / (trial - idle))?;
+    desk.write_text(TRIAL_LINES)?;
+    let trial = seconds(&mut desk.command(&format!("{peer} {}", job(1))))?;
+    let idle = seconds(&mut desk.command(&format!("{peer} xz --version")))?;
+    desk.write_text(TRIAL_LINES * LONG / (trial - idle))?;
 
     for (threads, target) in [(1, 1.2), (2, 2.0)] {
         let stat = format!("vpmu stat --root host --cpus {threads} -e instructions:u");
         let ways = [peer, &stat, &format!("{stat} --pmu none"), ""];
         let [peer, ours, none, native] =
-            best(folder, ways.map(|it| format!("{it} {}", job(threads))))?;
+            desk.best(ways.map(|it| format!("{it} {}", job(threads))))?;
         row(
             &format!("Cachegrind to stat, xz -T{threads}"),
             peer / ours,
