@@ -30,9 +30,6 @@ A Debian mirror, over plain HTTP.
 .TP
 .B VPMU_KEYRING
 A binary OpenPGP keyring to trust in place of Debian's archive keys.
-.TP
-.B VPMU_ACCEPT_EXPIRED
-1 accepts a mirror whose release files have expired, as a snapshot's have.
 .SH EXAMPLES
 .nf
 vpmu stat \-\-root host \-\- ./app
@@ -47,7 +44,6 @@ vpmu run \-\-pmu s390\-z15 \-\- perf stat ls
 #[derive(Args)]
 pub struct Completions {
     /// The shell.
-    #[arg(ignore_case = true)]
     shell: Shell,
 }
 

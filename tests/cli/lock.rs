@@ -108,19 +108,3 @@ fn a_damaged_lock_is_named_and_kept() {
         &["does not exist"],
     );
 }
-
-#[test]
-fn an_expired_mirror_is_refused_unless_a_lock_or_the_user_vouches_for_it() {
-    let mirror = Mirror::valid_until("Sat, 01 Jan 2000 00:00:00 UTC");
-    let lock = mirror.cache().with_file_name("vpmu.lock");
-    refuses(
-        &mut mirror.fetch(),
-        &["InRelease", "expired on Sat, 01 Jan"],
-    );
-    exits(
-        0,
-        locked(mirror.fetch(), &lock).env("VPMU_ACCEPT_EXPIRED", "1"),
-    );
-    fs::remove_dir_all(mirror.cache()).unwrap();
-    exits(0, &mut locked(mirror.fetch(), &lock));
-}

@@ -73,13 +73,9 @@ pub struct Mirror {
 
 impl Mirror {
     pub fn start() -> Self {
-        Self::valid_until("Fri, 01 Jan 2100 00:00:00 UTC")
-    }
-
-    pub fn valid_until(date: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let state = Arc::new(Mutex::new(State {
-            files: publish(&folder, date),
+            files: publish(&folder),
             ..State::default()
         }));
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -172,7 +168,7 @@ fn serve(mut client: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
 }
 
 /// The mirror's files. Its new key goes to `keyring` in `folder`.
-fn publish(folder: &TempDir, valid_until: &str) -> HashMap<String, Vec<u8>> {
+fn publish(folder: &TempDir) -> HashMap<String, Vec<u8>> {
     let gpg = |arguments: &[&str]| {
         let mut gpg = Command::new("gpg");
         gpg.current_dir(folder)
@@ -206,7 +202,7 @@ fn publish(folder: &TempDir, valid_until: &str) -> HashMap<String, Vec<u8>> {
         }
         let (path, index) = ("main/binary-s390x/Packages.xz", xz(index.as_bytes()));
         let release = format!(
-            "Codename: {suite}\nValid-Until: {valid_until}\nSHA256:\n {:x} {} {path}\n",
+            "Codename: {suite}\nSHA256:\n {:x} {} {path}\n",
             Sha256::digest(&index),
             index.len()
         );

@@ -2,10 +2,8 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
-use chrono::DateTime;
 use memchr::memmem;
 use serde::{Deserialize, Serialize};
 
@@ -57,21 +55,6 @@ pub(super) fn locate(release: &str, suite: &str, arch: &str) -> Result<Remote> {
         size: size.parse()?,
         sha256: sha256.to_owned(),
     })
-}
-
-/// Refuses a `release` that is past its `Valid-Until`: whoever serves it may be holding fixes back.
-pub(super) fn check_current(release: &str, now: SystemTime) -> Result<()> {
-    let Some(date) = field(release, "Valid-Until") else {
-        return Ok(());
-    };
-    let end = DateTime::parse_from_rfc2822(&date.replace("UTC", "GMT"))
-        .with_context(|| format!("its Valid-Until, {date}, is no date"))?;
-    ensure!(
-        now <= SystemTime::from(end),
-        "it expired on {date}. Check this host's clock, or set VPMU_MIRROR to a current mirror. \
-         For an archive of old states, set VPMU_ACCEPT_EXPIRED=1"
-    );
-    Ok(())
 }
 
 /// A `Packages` file. Of its 70,000 stanzas a run needs a hundred, so they are parsed on demand.
@@ -188,15 +171,6 @@ mod tests {
     fn a_virtual_package_is_found_through_its_provider() {
         assert!(index().named("awk").unwrap().is_none());
         assert_eq!(index().providing("awk").unwrap().unwrap().name, "mawk");
-    }
-
-    #[test]
-    fn a_release_is_good_until_its_date_or_for_ever() {
-        let at = |seconds| SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(seconds);
-        let release = "Valid-Until: Fri, 02 Jan 1970 00:00:00 UTC\n";
-        assert!(check_current(release, at(86_400)).is_ok());
-        assert!(check_current(release, at(86_401)).is_err());
-        assert!(check_current("Codename: trixie\n", at(1 << 40)).is_ok());
     }
 
     #[test]

@@ -9,7 +9,7 @@ mod signature;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io::{self, Read};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
@@ -154,14 +154,8 @@ impl<'a> Archive<'a> {
     fn fetch_index(&self, suite: &str) -> Result<Index> {
         let path = format!("dists/{suite}/InRelease");
         let signed = self.get(&path, RELEASE_LIMIT, &ProgressBar::hidden())?;
-        let trust = || {
-            let release = signature::verify(&signed)?;
-            if env::var_os("VPMU_ACCEPT_EXPIRED").is_none_or(|value| value != "1") {
-                index::check_current(&release, SystemTime::now())?;
-            }
-            anyhow::Ok(release)
-        };
-        let release = trust().with_context(|| format!("cannot trust {}/{path}", mirror_url()))?;
+        let release = signature::verify(&signed)
+            .with_context(|| format!("cannot trust {}/{path}", mirror_url()))?;
         let file = index::locate(&release, suite, self.arch)?;
         let packed = self.download(&file, &progress_bar(&format!("{suite} index"), file.size))?;
         Ok(Index::new(io::read_to_string(XzDecoder::new(&packed[..]))?))
