@@ -24,8 +24,8 @@ use crate::kvm::roster::Place;
 use crate::profile::RdpmcStrategy::{Breakpoint, Patch};
 use crate::source::runtime::Activity;
 
-/// The offset of the APIC's ID, which is the register's top byte.
-const APIC_ID: usize = 0x23;
+/// The offset of the APIC's ID register.
+const APIC_ID: usize = 0x20;
 const DELIVERY_MODE: u32 = 0x700;
 const DELIVER_NMI: u32 = 0x400;
 
@@ -186,16 +186,18 @@ impl VcpuPmu {
     fn interrupt(&self) -> Result<(), Error> {
         let apic = self.vcpu.get_lapic().during("KVM_GET_LAPIC")?;
         let page = apic.regs.as_bytes();
-        let lvt = Lvt(u32::from_le_bytes(page[Lvt::OFFSET..].as_chunks().0[0]));
-        let Some((address_lo, data)) = lvt.message(page[APIC_ID]) else {
+        let register = |offset: usize| u32::from_le_bytes(page[offset..].as_chunks().0[0]);
+        let id = apic_id(register(APIC_ID));
+        let Some((address_lo, data)) = Lvt(register(Lvt::OFFSET)).message(id.to_le_bytes()[0])
+        else {
             return Ok(());
         };
         if data & DELIVERY_MODE == DELIVER_NMI {
-            // Unlike a message, this needs no APIC ID, whose width depends on the VMM.
             self.vcpu.nmi().during("KVM_NMI")?;
         } else {
             let message = kvm_msi {
                 address_lo,
+                address_hi: id & !0xff,
                 data,
                 ..Default::default()
             };
@@ -214,6 +216,15 @@ impl VcpuPmu {
     }
 }
 
+/// The ID in an APIC's `register`: its top byte, or all of it if the VMM has asked KVM for 32-bit IDs.
+fn apic_id(register: u32) -> u32 {
+    if register.trailing_zeros() >= 24 {
+        register >> 24
+    } else {
+        register
+    }
+}
+
 fn activity(vcpu: &VcpuFd) -> Result<Activity, Error> {
     if vcpu.get_sregs().during("KVM_GET_SREGS")?.ss.dpl != 0 {
         return Ok(Activity::User);
@@ -224,4 +235,13 @@ fn activity(vcpu: &VcpuFd) -> Result<Activity, Error> {
             _ => Activity::Halted,
         },
     )
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_apic_id_is_read_in_either_of_kvms_formats() {
+        let ids = [0, 3 << 24, 3, 0x100].map(super::apic_id);
+        assert_eq!(ids, [0, 3, 3, 0x100]);
+    }
 }
