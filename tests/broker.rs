@@ -234,7 +234,7 @@ fn an_event_from_the_broker_is_not_passed_on_to_other_programs() {
                 GET_PROTOCOL_FEATURES => (PROTOCOL_FEATURES.to_le_bytes().into(), vec![]),
                 SET_PROTOCOL_FEATURES => continue,
                 GET_CONFIG => (
-                    [&body[..12], b"vpmu\0\0\0\x01\x01\0\0\0\0"].concat(),
+                    [&body[..12], b"vpmu\0\0\0\x02\x01\0\0\0\0"].concat(),
                     vec![],
                 ),
                 GET_SHARED_OBJECT => (vec![], vec![listener.as_raw_fd()]),

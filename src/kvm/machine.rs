@@ -47,6 +47,12 @@ pub enum Notice {
     /// The guest asked for this event, which the settings do not allow.
     #[error("the guest may not count {0}; add it to kvm.events to allow that")]
     Withheld(Event),
+    /// A vCPU ran on a core that could not count this event, so the guest's counts of it are too low.
+    #[error(
+        "the host counts {0} on one kind of core only, so the guest's counts of it are too low; \
+         pin the vCPUs to that kind"
+    )]
+    Elsewhere(Event),
 }
 
 /// The adapter's own handle on the VMM's virtual machine.
@@ -159,6 +165,7 @@ impl Machine {
         let gaps = self.gaps().map(|(event, gap)| match gap {
             Gap::Starved => Notice::Starved(event),
             Gap::Unserved => Notice::Unserved(event),
+            Gap::Elsewhere => Notice::Elsewhere(event),
         });
         let used = self.tally.report().events;
         let is_used = |name: String| used.iter().any(|used| used.name == name);

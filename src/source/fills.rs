@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use libc::pid_t;
@@ -11,6 +11,7 @@ use libc::pid_t;
 use super::occupancy::Occupancy;
 use super::perf::{self, Gap, HostPmu};
 use crate::device::{CacheGeometry, CacheSource, Demand, Event, Provenance, Selection};
+use crate::lock::lock;
 
 const EVENTS: [Event; 2] = [Event::L2Misses, Event::L3Misses];
 
@@ -82,7 +83,7 @@ impl Fills {
 
     /// Notes that the calling thread runs `vcpu`.
     pub fn join(&self, vcpu: usize) {
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         let wanted = state.wanted;
         let joined = state.vcpus.entry(vcpu).or_default();
         self.release(joined);
@@ -92,7 +93,7 @@ impl Fills {
 
     /// Notes that the calling thread runs `vcpu` no more. Its totals stay.
     pub fn leave(&self, vcpu: usize) {
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         let own = |vcpu: &&mut Vcpu| vcpu.thread == Some(perf::this_thread());
         if let Some(vcpu) = state.vcpus.get_mut(&vcpu).filter(own) {
             self.release(vcpu);
@@ -102,17 +103,13 @@ impl Fills {
     /// Has the host count what `demands` name on every vCPU, and nothing else.
     pub fn meet(&self, demands: impl Iterator<Item = Demand> + Clone) {
         // The demands are read under the lock, so that an older set cannot replace a newer.
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         let selections = demands.map(|demand| demand.selection);
         let wanted = EVENTS.map(|event| selections.clone().find(|wanted| wanted.event == event));
         state.wanted = wanted;
         for vcpu in state.vcpus.values_mut() {
             self.run(vcpu, wanted);
         }
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn release(&self, vcpu: &mut Vcpu) {
@@ -149,14 +146,10 @@ impl Fills {
     }
 
     fn read(&self, meter: &mut Meter, event: Event) -> u64 {
-        if meter.running {
-            match meter.file.as_ref().ok().and_then(perf::count) {
+        if let Some(host) = self.host.as_ref().filter(|_| meter.running) {
+            match host.count(&meter.file, event) {
                 Some(count) => meter.count = count,
-                None => {
-                    // The host has stopped it, and tries again only if it is enabled again.
-                    meter.running = false;
-                    self.host.iter().for_each(|host| host.starve(event));
-                }
+                None => meter.running = false,
             }
         }
         meter.earlier + meter.count
@@ -180,7 +173,7 @@ impl CacheSource for Fills {
     }
 
     fn total(&self, vcpu: usize, event: Event, lanes: u16) -> u64 {
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         let index = EVENTS.iter().position(|known| *known == event);
         let meter = state.vcpus.get_mut(&vcpu).zip(index);
         let total = meter.map_or(0, |(vcpu, index)| self.read(&mut vcpu.meters[index], event));
@@ -188,7 +181,7 @@ impl CacheSource for Fills {
     }
 
     fn associate(&self, vcpu: usize, rmid: u16, _: u8) {
-        let State { vcpus, traffic, .. } = &mut *self.state();
+        let State { vcpus, traffic, .. } = &mut *lock(&self.state);
         if let Some(vcpu) = vcpus.get_mut(&vcpu) {
             self.credit(vcpu, traffic);
             vcpu.rmid = rmid;
@@ -211,7 +204,7 @@ impl CacheSource for Fills {
             vcpus,
             traffic,
             wanted: [_, wanted],
-        } = &mut *self.state();
+        } = &mut *lock(&self.state);
         for vcpu in vcpus.values_mut().filter(|vcpu| vcpu.rmid == rmid) {
             self.credit(vcpu, traffic);
         }

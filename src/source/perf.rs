@@ -11,6 +11,7 @@ use libc::{c_int, pid_t};
 use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
 use perf_event_open_sys::{ioctls, perf_event_open};
 use strum::{EnumCount, VariantArray};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::host_events;
 use crate::device::{Demand, Event, Modes, Provenance, Selection, Source};
@@ -67,6 +68,8 @@ pub enum Gap {
     Starved,
     /// The broker was not there to open it.
     Unserved,
+    /// Its vCPU ran on a kind of core whose PMU is not the event's.
+    Elsewhere,
 }
 
 /// What the host's PMU offers a machine.
@@ -133,7 +136,7 @@ impl HostPmu {
         let mut held = Vec::new();
         let fits = |_: &u8| {
             let event = self.opener.open(selection, this_thread()).ok();
-            let event = event.filter(|event| enable(event, true) && count(event).is_some());
+            let event = event.filter(|event| enable(event, true) && read(event).is_some());
             event.map(|event| held.push(event)).is_some()
         };
         (1..=limit).take_while(fits).last().unwrap_or(0)
@@ -156,6 +159,18 @@ impl HostPmu {
 
     pub(super) fn starve(&self, event: Event) {
         self.gaps[event as usize].get_or_init(|| Gap::Starved);
+    }
+
+    /// The count in `file`, unless the host has stopped it. It tries again only if it is enabled again.
+    pub(super) fn count(&self, file: &Result<File, Gap>, event: Event) -> Option<u64> {
+        let Some(reading) = file.as_ref().ok().and_then(read) else {
+            self.starve(event);
+            return None;
+        };
+        if reading.is_partial() {
+            self.gaps[event as usize].get_or_init(|| Gap::Elsewhere);
+        }
+        Some(reading.count)
     }
 
     /// Opens an event, or notes the gap that there will be.
@@ -323,13 +338,9 @@ impl HostEvent {
 
     fn refresh(&mut self, host: &HostPmu) -> u64 {
         if std::mem::take(&mut self.stale) {
-            match self.file.as_ref().ok().and_then(count) {
+            match host.count(&self.file, self.selection.event) {
                 Some(total) => self.total = total,
-                None => {
-                    // The host has stopped it, and tries again only if it is enabled again.
-                    self.enabled = false;
-                    host.starve(self.selection.event);
-                }
+                None => self.enabled = false,
             }
         }
         self.total
@@ -378,6 +389,8 @@ pub(crate) fn open(Selection { event, modes }: Selection, thread: pid_t) -> io::
         type_,
         size: sys::PERF_ATTR_SIZE_VER0,
         config,
+        read_format: (sys::PERF_FORMAT_TOTAL_TIME_ENABLED | sys::PERF_FORMAT_TOTAL_TIME_RUNNING)
+            .into(),
         ..Default::default()
     };
     attr.__bindgen_anon_1.sample_period = FAR;
@@ -397,11 +410,27 @@ pub(crate) fn open(Selection { event, modes }: Selection, thread: pid_t) -> io::
     Ok(unsafe { File::from_raw_fd(fd) })
 }
 
-/// The count, unless the host had no counter for the event: it then reads as an empty file.
-pub(super) fn count(mut event: &File) -> Option<u64> {
-    let mut bytes = [0; 8];
-    event.read_exact(&mut bytes).ok()?;
-    Some(u64::from_ne_bytes(bytes))
+/// What an event's descriptor reads as. The times are nanoseconds of its thread's.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Reading {
+    count: u64,
+    enabled: u64,
+    running: u64,
+}
+
+impl Reading {
+    /// Whether the thread has run for more than a moment without the event.
+    fn is_partial(&self) -> bool {
+        self.enabled.saturating_sub(self.running) > (self.enabled / 1000).max(1_000_000)
+    }
+}
+
+/// A reading, unless the host had no counter for the event: it then reads as an empty file.
+fn read(mut event: &File) -> Option<Reading> {
+    let mut reading = Reading::new_zeroed();
+    event.read_exact(reading.as_mut_bytes()).ok()?;
+    Some(reading)
 }
 
 pub(super) fn enable(event: &File, on: bool) -> bool {
@@ -430,5 +459,34 @@ fn signal_this_thread(event: &File, signal: c_int) -> bool {
         libc::fcntl(fd, F_SETOWN_EX, &Owner(F_OWNER_TID, this_thread())) == 0
             && libc::fcntl(fd, F_SETSIG, signal) == 0
             && libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC) == 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::fd::OwnedFd;
+
+    use super::*;
+
+    /// The count from a descriptor that holds `words`, and the gap that the host has then noted.
+    fn count(words: &[u64]) -> (Option<u64>, Option<Gap>) {
+        let (reader, mut writer) = io::pipe().unwrap();
+        writer.write_all(words.as_bytes()).unwrap();
+        drop(writer);
+        let host = HostPmu::new(Arc::new(ThisProcess), |_| true);
+        let count = host.count(&Ok(OwnedFd::from(reader).into()), Event::Cycles);
+        (count, host.gaps().next().map(|(_, gap)| gap))
+    }
+
+    #[test]
+    fn a_count_that_misses_part_of_its_threads_time_is_noted_and_never_scaled() {
+        const SECOND: u64 = 1_000_000_000;
+        assert_eq!(count(&[7, SECOND, SECOND - 5000]), (Some(7), None));
+        assert_eq!(
+            count(&[7, SECOND, SECOND / 2]),
+            (Some(7), Some(Gap::Elsewhere))
+        );
+        assert_eq!(count(&[]), (None, Some(Gap::Starved)));
     }
 }

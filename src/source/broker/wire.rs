@@ -30,7 +30,7 @@ pub const ASSIGNMENT: u32 = 0x40;
 pub const OCCUPANCY: u32 = 0x100;
 
 /// It changes when an old peer would misunderstand a new one.
-pub const MAGIC: [u8; 8] = *b"vpmu\0\0\0\x01";
+pub const MAGIC: [u8; 8] = *b"vpmu\0\0\0\x02";
 pub const MAX_GROUPS: u8 = 64;
 
 const UNAVAILABLE: u64 = u64::MAX;
