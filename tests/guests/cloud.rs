@@ -23,7 +23,7 @@ pub fn host() -> Result<Boot, Failed> {
     Ok(Boot::new("x86_64", "amd-zen4").cpus(2).options([
         "--module=kvm_amd",
         "--memory=3G",
-        "--append=mitigations=off sysctl.kernel.perf_cpu_time_max_percent=0",
+        "--append=mitigations=off",
         "--set=cache.l2.kib=256",
         "--set=cache.l3.kib=8192",
         "--set=x86.rdt.rmids=32",

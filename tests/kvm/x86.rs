@@ -85,7 +85,7 @@ pub fn emulated_host() -> harness::Boot {
     harness::Boot::new("x86_64", "amd-zen4").options([
         "--module=kvm_amd",
         "--set=x86.amd_core.counters=4",
-        "--append=mitigations=off sysctl.kernel.perf_cpu_time_max_percent=0",
+        "--append=mitigations=off",
     ])
 }
 
