@@ -10,7 +10,7 @@ use crate::cloud;
 use crate::harness::Run;
 use crate::timing::row;
 
-const SECONDS: u32 = 3;
+const SECONDS: u32 = 4;
 const ROTATION_MS: u32 = 40;
 
 struct Figures(Run);
@@ -24,13 +24,7 @@ impl Figures {
     }
 
     fn rate(&self, window: &str, quantity: &str) -> Result<f64, Failed> {
-        // KVM's own statistics are read inside the command that perf counts around.
-        let time = if matches!(quantity, "exits" | "pmis") {
-            "command-ns"
-        } else {
-            "ns"
-        };
-        Ok(self.get(window, quantity)? * 1e9 / self.get(window, time)?)
+        Ok(self.get(window, quantity)? * 1e3 / self.get(window, "ms")?)
     }
 
     /// How much of `quantity` a `load` adds for each of its rotations or interrupts.
@@ -42,7 +36,11 @@ impl Figures {
         };
         let [window, idle] = [load, "idle"].map(|load| format!("{side}-{load}{traced}"));
         let units = match load {
-            "sampling" => self.rate(&window, "pmis")?,
+            "sampling" => {
+                // KVM's statistic counts an injection again if an exit cuts it short.
+                let traced = |quantity| self.get(&format!("{side}-{load}-traced"), quantity);
+                self.rate(&window, "pmis")? * traced("handlers")? / traced("pmis")?
+            }
             _ => 1000.0 / f64::from(ROTATION_MS),
         };
         Ok((self.rate(&window, quantity)? - self.rate(&idle, quantity)?) / units)
@@ -120,10 +118,7 @@ pub fn section() -> Result<(), Failed> {
         Ok::<_, Failed>(figures.get("rmid-other", quantity)? - figures.get("rmid-same", quantity)?)
     };
     let switches = more("user-exits")?;
-    let detail = format!(
-        "{:.2} ms in the rig, over {switches} switches",
-        more("ns")? / switches / 1e6
-    );
+    let detail = format!("over {switches} switches");
     row(
         "RMID switch, 1000s of instructions",
         more("instructions")? / switches / 1000.0,

@@ -9,19 +9,26 @@ seconds=$1 rotation_ms=$2
 # Groups of four leave this host a counter for itself.
 USER_GROUP='{cycles:u,instructions:u,branches:u,branch-misses:u}'
 KERNEL_GROUP='{cycles:k,instructions:k,branches:k,branch-misses:k}'
+# KVM intercepts the return from each NMI that it has injected.
+SVM_EXIT_IRET=0x74
 
 # window LABEL COMMAND NAMES PERF-ARGUMENT...: states what KVM did during the command, and each of
-# perf's counts under the next of NAMES.
+# perf's counts under the next of NAMES. perf's own start and end, which vary widely, are left out.
 window() {
 	window_label=$1 window_command=$2 window_names=$3
 	shift 3
-	perf stat -a -x, -o window.csv -e duration_time "$@" sh -c 'cd /sys/kernel/debug/kvm
-		read -r exits <exits; read -r pmis <nmi_injections; IFS=". " read -r s cs _ </proc/uptime
+	perf stat -a -x, -o window.csv -D -1 --control fifo:control,ack "$@" sh -c 'cd /sys/kernel/debug/kvm
+		turn() {
+			echo "$1" >/tmp/control; read -r _ </tmp/ack
+			read -r exits <exits; read -r pmis <nmi_injections; IFS=". " read -r s cs _ </proc/uptime
+			ms=$(((s * 100 + 1$cs) * 10))
+		}
+		turn enable; set -- "$1" $ms $exits $pmis
 		eval "$1"
-		IFS=". " read -r s2 cs2 _ </proc/uptime; echo "fact $0-command-ns $((((s2 - s) * 100 + 1$cs2 - 1$cs) * 10000000))"
-		read -r now <exits; echo "fact $0-exits $((now - exits))"
-		read -r now <nmi_injections; echo "fact $0-pmis $((now - pmis))"' "$window_label" "$window_command"
-	awk -F, -v label="$window_label" -v names="ns $window_names" \
+		turn disable
+		printf "fact $0-%s %s\n" ms $((ms - $2)) exits $((exits - $3)) pmis $((pmis - $4))' \
+		"$window_label" "$window_command" 2>window.log
+	awk -F, -v label="$window_label" -v names="$window_names" \
 		'BEGIN { split(names, name, " ") } /^[^#]/ { print "fact", label "-" name[++n], $1 }' window.csv
 }
 
@@ -31,7 +38,8 @@ measure() {
 	ask first "$2 sh -c 'taskset 2 workload loop 1000000000000 & $PAUSE; kill \$!' 2>/dev/null"
 	sleep 1
 	window "$1" "sleep $seconds" instructions -e instructions:H
-	window "$1-traced" "sleep $seconds" 'user-exits kicks opens periods host-writes' \
+	window "$1-traced" "sleep $seconds" 'handlers user-exits kicks opens periods host-writes' \
+		-e kvm:kvm_exit --filter "exit_reason == $SVM_EXIT_IRET" \
 		-e kvm:kvm_userspace_exit \
 		-e kvm:kvm_userspace_exit --filter 'errno == -4' \
 		-e syscalls:sys_enter_perf_event_open \
@@ -54,6 +62,7 @@ side() {
 	stop_tenant first
 }
 
+mkfifo control ack
 mount -t debugfs debugfs /sys/kernel/debug
 mount -t tracefs tracefs /sys/kernel/tracing
 start_broker --switch-rate 1000000
@@ -64,7 +73,7 @@ mount_resctrl
 start_tenant first '' --cpus 2 --set kvm.broker=$SOCKET
 check first 'mount_resctrl; mkdir $RESCTRL/mon_groups/a; in_group mon_groups/a 64 1'
 for load in same:/dev/null other:$RESCTRL/mon_groups/a/tasks; do
-	window "rmid-${load%%:*}" "echo 'taskset 2 workload take_turns 60 >${load#*:}' >/tmp/first.in; read -r _ <&8" \
+	window "rmid-${load%%:*}" "echo 'taskset 2 workload take_turns 200 >${load#*:}' >/tmp/first.in; read -r _ <&8" \
 		'instructions user-exits' -e instructions:H -e kvm:kvm_userspace_exit
 done
 check first 'near every-switch-was-made "$(occupancy a)" $MIB $MIB'
