@@ -140,8 +140,12 @@ fn break_on_holds_the_guest_for_gdb() -> Result<(), Failed> {
 /// The harness fails a run that has an `error` finding.
 fn no_false_alarms(boot: Boot) -> Result<(), Failed> {
     let run = boot.run("repeats.sh", &["20"])?;
-    let interrupts = run.reported("/interrupts/delivered")?;
-    ensure!(interrupts > 0, "nothing was sampled: {}", run.report);
+    // s390 alerts only when a block is full, and a short job's samples are collected before that.
+    let samples = run.reported(match boot.arch {
+        "s390x" => "/sampling/samples_written",
+        _ => "/interrupts/delivered",
+    })?;
+    ensure!(samples > 0, "nothing was sampled: {}", run.report);
     Ok(())
 }
 
