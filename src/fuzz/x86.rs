@@ -7,10 +7,15 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use super::twins::{Cpu, Machine, Twins, VCPUS};
 use super::{Input, profiles};
 use crate::check::Monitor;
-use crate::device::x86::{Config, Cpuid, Package, Pmu, Topology, rdt};
+use crate::device::x86::{Config, Cpuid, Package, Pmu, Topology, amd_core, intel_core, rdt};
 use crate::device::{CacheSource, Demand, Event, Modes, Outcome, Provenance, Seams, Tally};
 use crate::profile::Profile;
 use crate::snapshot::{self, Error, Snapshot};
+
+// Fields of an event select.
+const USR_OS: u64 = 0b11 << 16;
+const INT: u64 = 1 << 20;
+const ENABLE: u64 = 1 << 22;
 
 pub static AMD: LazyLock<Vec<Snapshot>> = LazyLock::new(|| {
     hardware(&[
@@ -166,9 +171,31 @@ impl X86 {
         }
     }
 
+    /// A driver's step on one of two counters, so that overflows come often, with an interrupt or not.
+    fn drive(&self, input: &mut Input) -> Action {
+        const INSTRUCTIONS: u64 = 0xc0;
+
+        let index: u32 = input.up_to(1);
+        let (select, counter, status) = if self.config.amd_core.is_some() {
+            let select = amd_core::LEGACY.start() + index;
+            (select, select + 4, amd_core::GLOBAL_STATUS)
+        } else {
+            let select = intel_core::PERFEVTSEL.start() + index;
+            let counter = intel_core::A_PMC.start() + index;
+            (select, counter, intel_core::GLOBAL_STATUS)
+        };
+        // Both vendors' control and clear registers follow the status.
+        match input.up_to(7_u8) {
+            0 => Action::Wrmsr(select, INSTRUCTIONS | ENABLE | USR_OS | INT),
+            1 => Action::Wrmsr(select, INSTRUCTIONS | ENABLE | USR_OS),
+            2 | 3 => Action::Wrmsr(counter, input.near_overflow(&[48])),
+            4 => Action::Wrmsr(status + 1, 3 - input.magnitude(2)),
+            5 => Action::Wrmsr(status + 2, 1 << index),
+            _ => Action::Rdmsr(status),
+        }
+    }
+
     fn value(&self, input: &mut Input) -> u64 {
-        const USR_OS_INT: u64 = 0x13 << 16;
-        const ENABLE: u64 = 1 << 22;
         const UMC_ENABLE: u64 = 1 << 31;
         const OFFCORE_RESPONSE: u64 = 0x1b7;
 
@@ -182,9 +209,9 @@ impl X86 {
         };
         match input.up_to(9_u8) {
             0 => input.magnitude(64),
-            1 => *input.pick(&[0x3c, 0x76, 0xc0, 0xc2, 0xc4]) | ENABLE | USR_OS_INT,
+            1 => *input.pick(&[0x3c, 0x76, 0xc0, 0xc2, 0xc4]) | ENABLE | USR_OS | INT,
             2 => {
-                let filter = input.any::<u64>() & (USR_OS_INT | 3 << (40 * input.up_to(1)));
+                let filter = input.any::<u64>() & (USR_OS | INT | 3 << (40 * input.up_to(1)));
                 code(&mut self.config.events().map(|it| it.0), input) | ENABLE | filter
             }
             3 | 4 => input.near_overflow(&[32, 48, 48, 64]),
@@ -292,7 +319,7 @@ impl Machine for X86 {
     }
 
     fn choose(&self, input: &mut Input) -> Action {
-        match input.up_to(15_u8) {
+        match input.up_to(21_u8) {
             ..9 => Action::Wrmsr(self.msr(input), self.value(input)),
             9..11 => Action::Rdmsr(self.msr(input)),
             11 => Action::Rdpmc {
@@ -308,7 +335,8 @@ impl Machine for X86 {
             14 => Action::Monitor {
                 select: input.magnitude(9) << 32 | input.up_to(4),
             },
-            _ => Action::Needs,
+            15 => Action::Needs,
+            _ => self.drive(input),
         }
     }
 
