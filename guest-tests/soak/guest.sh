@@ -28,7 +28,7 @@ while [ "$(uptime_seconds)" -lt $end ] && [ "$failures" = 0 ]; do
 	fact samples "$samples"
 	# With no counter running, the plugin has QEMU drop its translations. Otherwise those of code
 	# that is long gone would pile up, as far as QEMU's limit of 1 GiB.
-	[ $((rounds % 4)) != 0 ] || timeout 3 sh -c 'while workload faults 500; do :; done' 2>/dev/null
+	[ $((rounds % 16)) != 0 ] || timeout 12 sh -c 'while workload faults 500; do :; done' 2>/dev/null
 	set -- "$@" "$1"
 	shift
 done

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use crate::source::tcg::ledger::{Events, Needs};
 
-/// Translating everything again takes a noticeable part of a second, and guests stop their
-/// counters at every context switch.
-const LINGER: Duration = Duration::from_secs(1);
+/// Guests stop their counters at every context switch, and between one `perf` and the next.
+/// Stepping down and up again costs Linux nearly two seconds, as does counting for about this long.
+const LINGER: Duration = Duration::from_secs(5);
 
 /// QEMU ignores a request to retranslate while another vCPU's is under way, and offers no way to
 /// wait for that one. This lets it stop all vCPUs before ours runs on uncounted.

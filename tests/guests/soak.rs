@@ -16,8 +16,8 @@ const RIG_MIB: u64 = 3 << 10;
 /// `perf record`'s rates. An exit is slow in the nested rig.
 const RATES: [&str; 3] = ["-c100003", "-F1000", "-c400009"];
 const NESTED_RATES: [&str; 2] = ["-c400009", "-c1000003"];
-/// Two for each third of the run.
-const FEWEST_ROUNDS: usize = 6;
+/// The guest rests every sixteenth round, and each third of the run needs a rest.
+const FEWEST_ROUNDS: usize = 48;
 /// What an allocator's peak may drift by, or else a twentieth.
 const SLACK_KIB: u64 = 512;
 
