@@ -7,6 +7,9 @@ use crate::kvm::nested;
 use crate::x86::expect_exact_core;
 
 fn exact(boot: Boot) -> Result<(), Failed> {
+    // With page-table isolation, the plugin's traps and NMIs take other ways into the kernel.
+    let isolated = (boot.kernel == "6.1").then_some("--append=pti=on");
+    let boot = boot.options(isolated);
     expect_exact_core(&boot.run("intel_core/exact.sh", &[])?)
 }
 

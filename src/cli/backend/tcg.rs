@@ -58,7 +58,9 @@ impl Board {
                     "-global",
                     "PIIX4_PM.acpi-pci-hotplug-with-bridge-support=off",
                 ],
-                kernel: "console=ttyS0 no_timer_check noreplace-smp tsc=reliable",
+                // Meltdown cannot reach an emulated processor, which Intel's profiles would
+                // otherwise have flush its TLB twice in each system call.
+                kernel: "console=ttyS0 no_timer_check noreplace-smp tsc=reliable pti=off",
                 bus: "pci",
             },
             Arch::Aarch64 => Self {
