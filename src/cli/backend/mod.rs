@@ -27,6 +27,12 @@ const KERNEL_ARGUMENTS: &str = concat!(
     "audit=0 cryptomgr.notests init_on_alloc=0 initcall_blacklist=jent_mod_init lsm=capability retain_initrd",
 );
 
+/// For a guest that runs one program as root and traces nothing. It then starts and runs sooner.
+pub const LEAN: &str = concat!(
+    "mitigations=off initcall_blacklist=ftrace_check_for_weak_functions,param_sysfs_builtin_init,",
+    "trace_eval_init,tracer_init_tracefs",
+);
+
 /// Interrupts are slow in a guest, so perf would lower its sample rate and put most samples just
 /// after the tick that lifts its throttle. s390's driver does not time its interrupts.
 const NO_THROTTLE: &str = "sysctl.kernel.perf_cpu_time_max_percent=0";

@@ -18,7 +18,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::tcg::Tcg;
-use super::{Backend, Launch, Machine};
+use super::{Backend, LEAN, Launch, Machine};
 use crate::check::Report;
 use crate::cli::console::{self, Log};
 use crate::cli::image::kernel::Kernel;
@@ -33,8 +33,6 @@ use crate::profile::{Arch, Kind, SourceChoice};
 use crate::rig::plan::Plan;
 use crate::rig::{self, Reply};
 
-/// The rig holds nothing to protect, so it does without defences that slow each exit.
-const KERNEL_ARGUMENTS: &str = "mitigations=off";
 /// The memory that the rig needs beyond its files and its guest's.
 const OWN_MEMORY: u64 = 192 << 20;
 /// How long a rig that is up gets to stop its machine and reply.
@@ -123,7 +121,7 @@ impl Backend for Nested {
             target: &self.target,
             options: &RunOptions {
                 cpus: inner.options.cpus,
-                append: vec![format!("{KERNEL_ARGUMENTS} {}", rig::ARGUMENTS)],
+                append: vec![format!("{LEAN} {}", rig::ARGUMENTS)],
                 qemu_arg: virtualization
                     .chain(inner.options.qemu_arg.clone())
                     .collect(),

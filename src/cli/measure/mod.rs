@@ -12,24 +12,18 @@ use std::ops::ControlFlow;
 
 use anyhow::Result;
 
+use super::backend::LEAN;
 use super::options::RunOptions;
 use super::run::{self, Outcome};
 use super::target::Target;
 use super::tool::Tool;
 
-const KERNEL_ARGUMENTS: &str = concat!(
-    // The same addresses in every run give the same counts.
-    "norandmaps ",
-    // The program runs as root and alone, and neither tool traces. Without these, it starts sooner.
-    "mitigations=off initcall_blacklist=ftrace_check_for_weak_functions,param_sysfs_builtin_init,",
-    "trace_eval_init,tracer_init_tracefs",
-);
-
 /// Runs the command under `tool`. If there is nothing to show, the user has been told why, and this
 /// breaks with the exit status.
 fn measure(tool: &Tool, target: &Target, options: &RunOptions) -> Result<ControlFlow<u8, Outcome>> {
     let mut options = options.clone();
-    options.append.insert(0, KERNEL_ARGUMENTS.to_owned());
+    // The same addresses in every run give the same counts.
+    options.append.insert(0, format!("norandmaps {LEAN}"));
     let outcome = run::run_with(target, &options, Some(tool))?;
     if !outcome.finished || tool.results.take("refused").is_some() {
         return Ok(ControlFlow::Break(outcome.status));
