@@ -7,6 +7,13 @@ LOOP_INSTRUCTIONS=4
 failures=0
 cd /tmp || exit 1
 
+# kernel_symbols shown|hidden: perf reads all of them several times as it starts to record or
+# report, which takes seconds under emulation. So only the checks that need them show them.
+kernel_symbols() {
+	case $1 in shown) echo 0 ;; hidden) echo 2 ;; esac >/proc/sys/kernel/kptr_restrict
+}
+kernel_symbols hidden
+
 # verdict NAME DETAIL COMMAND...: the check passes if the command does.
 verdict() {
 	verdict_line="$1: $2"
@@ -25,6 +32,8 @@ succeeds() {
 	shift
 	succeeds_output=$("$@" 2>&1)
 	succeeds_status=$?
+	# That perf misses the kernel's symbols is no news.
+	succeeds_output=$(echo "$succeeds_output" | sed '/kernel reference relocation symbol/,+2d')
 	verdict "$succeeds_name" "$(echo "$succeeds_output" | tail -n 3 | tr '\n' ' ')" test "$succeeds_status" = 0
 }
 

@@ -13,6 +13,7 @@ same allowed-user-read-raises "$(kill -l $?)" ILL
 echo 0 >/proc/sys/kernel/perf_user_access
 
 # This function starts the counters, so some of its instructions are branches to stubs.
+kernel_symbols shown
 # shellcheck disable=SC2046 # two addresses
 set -- $(grep -A 1 -m 1 ' armv8pmu_start$' /proc/kallsyms | cut -c 9-16)
 # shellcheck disable=SC2046 # a list of numbers

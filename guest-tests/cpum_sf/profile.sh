@@ -12,6 +12,7 @@ for way; do
 done
 
 # Each sample's mode must agree with where its address is.
+kernel_symbols shown
 record modes rB0000 -c 50021 workload half_system 300
 tabulate
 kernel=$(samples_in 'workload +\\[k\\] [a-z_]') user=$(samples_in 'workload +\\[\\.\\] [a-z_]')

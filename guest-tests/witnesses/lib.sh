@@ -53,7 +53,9 @@ check_perf_anywhere() {
 	perf_test 'Parsing of all PMU events from sysfs' says "Attempt to add: $1[_0-9]*/"
 	perf_test 'Use a dummy software event to keep tracking'
 	perf_test 'Track with sched_switch' says '^[0-9]+ events recorded'
+	kernel_symbols shown
 	perf_test 'Object code reading' cycle_samples
+	kernel_symbols hidden
 }
 
 # check_perf_with_overflows PMU: the same, and the cases for counters that interrupt and that
