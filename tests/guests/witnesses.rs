@@ -150,7 +150,7 @@ fn equipped(arch: &'static str, pmu: &'static str) -> Result<Boot, Failed> {
         options.push(format!("--copy={}:/selftests", selftests(arch)?.display()));
     } else if pmu != "none" {
         // Fewer samples for a frequency: one case starts objdump for each.
-        options.push("--set=s390.sampling.cpu_speed=1000".to_owned());
+        options.push("--set=s390.sampling.cpu_speed=4000".to_owned());
     }
     Ok(Boot::new(arch, pmu).kernel("6.12").cpus(2).options(options))
 }
