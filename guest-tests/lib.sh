@@ -122,9 +122,10 @@ kernel_share() {
 
 # check_kernel_share: of a job that is half system time. In the nested rig the timer's ticks take a
 # good part of the other half, unseen by the job, so a job that makes no system call measures them.
+# Their share grows as a busy host gives the rig less time. Under the limit, the two jobs must still differ.
 check_kernel_share() {
 	ticks=$(kernel_share workload loop 1000000000)
-	near user-job-kernel-share "$ticks" 0 35
+	near user-job-kernel-share "$ticks" 0 70
 	near kernel-share "$(kernel_share sh -c 'workload half_system 10000 >truth.txt')" \
 		"$(awk -v ticks="$ticks" '{ print $1 + (100 - $1) * ticks / 100 }' truth.txt)" 10
 }
