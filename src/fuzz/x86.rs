@@ -7,7 +7,9 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use super::twins::{Cpu, Machine, Twins, VCPUS};
 use super::{Input, profiles};
 use crate::check::Monitor;
-use crate::device::x86::{Config, Cpuid, Package, Pmu, Topology, amd_core, intel_core, rdt};
+use crate::device::x86::{
+    Config, Cpuid, Package, Pmu, Topology, Vendor, amd_core, intel_core, rdt,
+};
 use crate::device::{CacheSource, Demand, Event, Modes, Outcome, Provenance, Seams, Tally};
 use crate::profile::Profile;
 use crate::snapshot::{self, Error, Snapshot};
@@ -21,6 +23,7 @@ pub static AMD: LazyLock<Vec<Snapshot>> = LazyLock::new(|| {
     hardware(&[
         "amd-zen4",
         "amd-zen2",
+        "amd-zen4 x86.rdt.classes=16",
         "amd-zen2 x86.amd_core.counters=4 x86.smt=true x86.rdt.rmids=2",
         "amd-zen4 x86.amd_core.counters=1 x86.smt=true x86.amd_uncore.channels=12",
     ])
@@ -75,6 +78,7 @@ struct Books {
 
 /// A source that holds the devices to the hardware's sizes.
 struct Cache {
+    vendor: Vendor,
     rmids: u16,
     classes: u8,
     all_ways: u16,
@@ -109,7 +113,8 @@ impl CacheSource for Cache {
     }
 
     fn allocate(&self, class: u8, ways: u16) {
-        assert!(class < self.classes && ways != 0 && ways & !self.all_ways == 0);
+        assert!(class < self.classes && ways & !self.all_ways == 0);
+        assert!(ways != 0 || self.vendor == Vendor::Amd);
         let masks = &mut self.books().masks;
         masks.insert(class, ways);
         masks.retain(|_, ways| *ways != self.all_ways);
@@ -262,6 +267,7 @@ impl Machine for X86 {
             *traffic.entry(counter.rmid.try_into().unwrap()).or_default() += 48;
         }
         let cache = Arc::new(Cache {
+            vendor: config.vendor(),
             rmids: config.rdt.map_or(0, |rdt| rdt.rmids),
             classes: config.rdt.map_or(0, |rdt| rdt.classes),
             all_ways: u16::MAX >> (16 - topology.cache.l3.ways),
