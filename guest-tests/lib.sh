@@ -33,8 +33,8 @@ succeeds() {
 	succeeds_output=$("$@" 2>&1)
 	succeeds_status=$?
 	# That perf misses the kernel's symbols is no news.
-	succeeds_output=$(echo "$succeeds_output" | sed '/kernel reference relocation symbol/,+2d')
-	verdict "$succeeds_name" "$(echo "$succeeds_output" | tail -n 3 | tr '\n' ' ')" test "$succeeds_status" = 0
+	succeeds_end=$(echo "$succeeds_output" | sed '/kernel reference relocation symbol/,+2d' | tail -n 3 | tr '\n' ' ')
+	verdict "$succeeds_name" "$succeeds_end" test "$succeeds_status" = 0
 }
 
 # same NAME ACTUAL EXPECTED
