@@ -56,7 +56,8 @@ fn first_runs_at_once_download_each_package_once() {
 
 #[test]
 fn a_second_run_takes_over_from_one_that_is_interrupted() {
-    for stop in [Signal::INT, Signal::KILL] {
+    // Not SIGINT, which stays ignored if a script runs the tests in the background.
+    for stop in [Signal::TERM, Signal::KILL] {
         let mirror = Mirror::start();
         mirror.state.lock().unwrap().behaviour = Behaviour::Stall;
         let mut first = mirror.fetch().spawn().unwrap();
