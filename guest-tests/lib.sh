@@ -122,12 +122,20 @@ kernel_share() {
 
 # check_kernel_share: of a job that is half system time. In the nested rig the timer's ticks take a
 # good part of the other half, unseen by the job, so a job that makes no system call measures them.
-# Their share grows as a busy host gives the rig less time. Under the limit, the two jobs must still differ.
+# Their share follows the host's load, so it is measured before and after, and may be anything between.
+# Under the limit, the two jobs must still differ.
 check_kernel_share() {
-	ticks=$(kernel_share workload loop 1000000000)
-	near user-job-kernel-share "$ticks" 0 70
-	near kernel-share "$(kernel_share sh -c 'workload half_system 10000 >truth.txt')" \
-		"$(awk -v ticks="$ticks" '{ print $1 + (100 - $1) * ticks / 100 }' truth.txt)" 10
+	ticks_before=$(kernel_share workload loop 500000000)
+	half_share=$(kernel_share sh -c 'workload half_system 10000 >truth.txt')
+	ticks_after=$(kernel_share workload loop 500000000)
+	near user-job-kernel-share-before "$ticks_before" 0 70
+	near user-job-kernel-share-after "$ticks_after" 0 70
+	awk -v before="$ticks_before" -v after="$ticks_after" '{
+		user = (100 - $1) / 100
+		print $1 + user * (before + after) / 2, 10 + user * (before > after ? before - after : after - before) / 2
+	}' truth.txt >expected.txt
+	read -r half_expected half_slack <expected.txt
+	near kernel-share "$half_share" "$half_expected" "$half_slack"
 }
 
 # record NAME EVENT PERF-RECORD-ARGUMENT...: samples into perf.data with the hardware event,
