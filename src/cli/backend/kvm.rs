@@ -12,10 +12,14 @@ use crate::cli::options::RunOptions;
 use crate::cli::output::note;
 use crate::cli::target::Target;
 use crate::cli::transport::Transport;
+use crate::profile::Arch;
 use crate::rig::plan::{Account, Plan, Running};
 use crate::source::host_events::EVENTS;
 
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 pci=off";
+/// In a slow boot, Linux 7.3's clock watchdog can meet the change of clock source. It then waits
+/// with interrupts off for the other vCPU, and its time-out goes by jiffies, which stand still.
+const X86_ARGUMENTS: &str = "tsc=nowatchdog";
 
 /// Why this host's KVM cannot boot Linux, if it cannot.
 pub fn usable() -> Result<()> {
@@ -86,10 +90,15 @@ impl Plan {
         let mut profile = launch.target.profile.clone();
         // The guest is the user's own, and is shown nothing that the user could not count.
         profile.kvm.events.get_or_insert(EVENTS.into());
+        let arch: Arch = launch.target.arch;
+        let arguments: String = match arch {
+            Arch::X86_64 => format!("{KERNEL_ARGUMENTS} {X86_ARGUMENTS}"),
+            _ => KERNEL_ARGUMENTS.into(),
+        };
         Ok(Self {
             cpus: launch.options.cpus.try_into()?,
             memory: launch.memory,
-            command_line: kernel_command_line(launch.options, launch.target.arch, KERNEL_ARGUMENTS),
+            command_line: kernel_command_line(launch.options, arch, &arguments),
             profile,
         })
     }
