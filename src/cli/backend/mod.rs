@@ -3,6 +3,7 @@
 pub mod kvm;
 mod nested;
 pub mod tcg;
+mod tsc;
 
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};

@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{Backend, Launch, Machine, kernel_command_line};
+use super::{Backend, Launch, Machine, kernel_command_line, tsc};
 use crate::check::{Finding, Report};
 use crate::cli::cache::Cache;
 use crate::cli::deterministic;
@@ -177,6 +177,10 @@ impl Backend for Tcg {
             trace,
         } = launch;
         let board = Board::of(self.arch);
+        let rate = tsc::kernel_argument(target, options);
+        let arguments = rate.map_or(board.kernel.into(), |rate| {
+            format!("{} {rate}", board.kernel)
+        });
         let report = Scratch::with(&[])?;
         let mut qemu = Command::new(&self.qemu.program);
         let mut plugin = option(",report=", &report.path());
@@ -215,7 +219,7 @@ impl Backend for Tcg {
         .args([OsStr::new("-initrd"), initramfs.as_ref()])
         .args([
             "-append",
-            &kernel_command_line(options, self.arch, board.kernel),
+            &kernel_command_line(options, self.arch, &arguments),
         ]);
 
         let transport = self.transport(kernel);
